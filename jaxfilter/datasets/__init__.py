@@ -1,0 +1,5 @@
+"""Small public-domain series."""
+
+from .series import Series, nile
+
+__all__ = ["Series", "nile"]

@@ -1,0 +1,233 @@
+"""Laws held as weights on finitely many points."""
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from ..numerics.angles import as_angles, on_angles, wrap
+from ..numerics.derivatives import tangent_only
+from ..numerics.linalg import epsilon
+from ..numerics.resampling import systematic
+from ..numerics.status import Status, flag
+from ..numerics.trees import as_float
+from .base import AbstractDistribution, Draw
+
+
+def are_probabilities(probs: Float[Array, "*batch k"]) -> Bool[Array, ""]:
+    """Whether the last axis is non-negative and sums to one, as typed to five digits."""
+    tolerance = max(1e-4, probs.shape[-1] * epsilon(probs))
+    return jnp.all(probs >= 0) & jnp.all(jnp.abs(probs.sum(-1) - 1) <= tolerance)
+
+
+class AbstractWeighted(AbstractDistribution):
+    angles: eqx.AbstractVar[tuple[int, ...]]
+
+    @property
+    @abc.abstractmethod
+    def weights(self) -> Float[Array, "*batch n"]:
+        """The probability of each point."""
+
+    @property
+    @abc.abstractmethod
+    def _vectors(self) -> Float[Array, "*batch n d"]: ...
+
+    @property
+    def size(self) -> int:
+        return self._vectors.shape[-1]
+
+    def _states(self) -> Array:
+        return self._vectors
+
+    def _average(self, values: Float[Array, "*batch n d"]) -> Float[Array, "*batch d"]:
+        return jnp.einsum("...n,...nd->...d", self.weights, values, precision="highest")
+
+    @property
+    def mean(self) -> Float[Array, "*batch d"]:
+        points = self._vectors
+        mean = self._average(points)
+        if not self.angles:
+            return mean
+        turns = on_angles(self.angles, points, jnp.zeros_like(points))
+        circular = jnp.arctan2(self._average(jnp.sin(turns)), self._average(jnp.cos(turns)))
+        return on_angles(self.angles, circular, mean)
+
+    @property
+    def deviations(self) -> Float[Array, "*batch n d"]:
+        """Each point less the mean, the short way round for angles."""
+        return wrap(self._vectors - self.mean[..., None, :], self.angles)
+
+    @property
+    def var(self) -> Float[Array, "*batch d"]:
+        return self._average(self.deviations**2) * self._correction()
+
+    @property
+    def cov(self) -> Float[Array, "*batch d d"]:
+        deviations = self.deviations
+        weighted = self.weights[..., None] * deviations
+        return jnp.matmul(weighted.mT, deviations, precision="highest") * self._correction()
+
+    def _correction(self) -> float:
+        return 1.0
+
+    def expect(self, f: Callable[[Array], Any]) -> Any:
+        def expect_one(law: AbstractWeighted) -> Any:
+            weights = law.weights
+
+            def average(values: Array) -> Array:
+                # A point of zero weight may lie outside the domain of f.
+                usable = (weights != 0).reshape(-1, *(1,) * (values.ndim - 1))
+                values = jnp.where(usable | jnp.isfinite(values), values, 0).astype(weights.dtype)
+                return jnp.tensordot(weights, values, 1, precision="highest")
+
+            return jax.tree.map(average, jax.vmap(f)(law._states()))
+
+        return self._over_stack(expect_one, self.weights.ndim - 1)
+
+    def draw(self, key: PRNGKeyArray, n: int) -> Draw:
+        key, place_key = jax.random.split(key)
+        weights = lax.stop_gradient(self.weights)
+        return self._pick(place_key, jax.random.choice(key, len(weights), (n,), p=weights))
+
+    def represent(self, key: PRNGKeyArray, n: int) -> Draw:
+        key, place_key = jax.random.split(key)
+        return self._pick(place_key, systematic(key, jnp.log(lax.stop_gradient(self.weights)), n))
+
+    def _pick(self, key: PRNGKeyArray, indices: Int[Array, " n"]) -> Draw:
+        return Draw(self._states()[indices], tangent_only(jnp.log(self.weights[indices])))
+
+    def status(self) -> Int[Array, ""]:
+        return flag(~are_probabilities(self.weights), Status.INVALID_PROBABILITIES)
+
+
+class Particles(AbstractWeighted):
+    """A weighted cloud of points, or an ensemble.
+
+    Args:
+        points: `(n, d)`, or `(n,)` for one component.
+        log_weights: `(n,)`, in any normalisation. Without them the points are an equally
+            weighted sample, and `var` and `cov` divide by n - 1.
+        angles: The components that wrap. They are averaged on the circle.
+    """
+
+    points: Float[Array, "*batch n d"]
+    log_weights: Float[Array, "*batch n"] | None
+    angles: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, points: Any, log_weights: Any = None, *, angles: Any = ()) -> None:
+        points = as_float(points, "points")
+        if points.ndim not in (1, 2) or points.size == 0:
+            raise ValueError(f"`points` must have shape (n, d) or (n,); got {points.shape}.")
+        self.points = points.reshape(len(points), -1)
+        self.log_weights = None if log_weights is None else as_float(log_weights, "log_weights")
+        self.angles = as_angles(angles)
+        if self.log_weights is not None and self.log_weights.shape != (len(points),):
+            shape = self.log_weights.shape
+            raise ValueError(f"`log_weights` must have shape ({len(points)},); got {shape}.")
+
+    @property
+    def weights(self) -> Float[Array, "*batch n"]:
+        if self.log_weights is None:
+            shape = self.points.shape[:-1]
+            return jnp.full(shape, 1 / shape[-1], self.points.dtype)
+        return jax.nn.softmax(self.log_weights)
+
+    @property
+    def ess(self) -> Float[Array, "*batch"]:
+        """The effective sample size, 1 / Σ w²."""
+        return 1 / jnp.sum(self.weights**2, axis=-1)
+
+    @property
+    def _vectors(self) -> Float[Array, "*batch n d"]:
+        return self.points
+
+    def _correction(self) -> float:
+        n = self.points.shape[-2]
+        return n / (n - 1) if self.log_weights is None and n > 1 else 1.0
+
+
+class Categorical(AbstractWeighted):
+    """A law over the states 0, …, k - 1 of a finite chain. Its moments are those of the index."""
+
+    probs: Float[Array, "*batch k"]
+
+    def __init__(self, probs: Any) -> None:
+        self.probs = as_float(probs, "probs")
+        if self.probs.ndim != 1 or self.probs.size == 0:
+            raise ValueError(f"`probs` must be a vector; got shape {self.probs.shape}.")
+
+    @property
+    def angles(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def weights(self) -> Float[Array, "*batch k"]:
+        return self.probs
+
+    @property
+    def _vectors(self) -> Float[Array, "*batch k 1"]:
+        indices = self._states().astype(self.probs.dtype)
+        return jnp.broadcast_to(indices, self.probs.shape)[..., None]
+
+    def _states(self) -> Int[Array, " k"]:
+        return jnp.arange(self.probs.shape[-1], dtype=jnp.int32)
+
+
+class GridDensity(AbstractWeighted):
+    """A density on a rectangular grid, integrated by the trapezoid rule.
+
+    Args:
+        axes: Increasing coordinates: one vector, or a tuple with a vector for each component.
+        density: The values at the nodes, in any normalisation, with an axis for each component.
+    """
+
+    axes: tuple[Float[Array, "..."], ...]
+    density: Float[Array, "..."]
+
+    def __init__(self, axes: Any, density: Any) -> None:
+        self.density = as_float(density, "density")
+        several = isinstance(axes, tuple | list) and jnp.asarray(axes[0]).ndim > 0
+        self.axes = tuple(as_float(axis, "axes") for axis in (axes if several else [axes]))
+        shapes = [axis.shape for axis in self.axes]
+        if shapes != [(size,) for size in self.density.shape] or min(self.density.shape) < 2:
+            raise ValueError(
+                f"`density` needs one value per node, and each axis two nodes or more; got axes "
+                f"of shapes {shapes} and a density of shape {self.density.shape}."
+            )
+
+    @property
+    def angles(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def weights(self) -> Float[Array, "*batch n"]:
+        widths = self._mesh([jnp.diff(_cell_edges(axis)) for axis in self.axes])
+        volumes = functools.reduce(jnp.multiply, jnp.unstack(widths, axis=-1))
+        masses = self.density.reshape(volumes.shape) * volumes
+        return masses / masses.sum(-1, keepdims=True)
+
+    @property
+    def _vectors(self) -> Float[Array, "*batch n d"]:
+        return self._mesh(list(self.axes))
+
+    def _mesh(self, values: list[Array]) -> Float[Array, "*batch n d"]:
+        index = jnp.indices([axis.shape[-1] for axis in self.axes]).reshape(len(values), -1)
+        return jnp.stack([v[..., i] for v, i in zip(values, index, strict=True)], axis=-1)
+
+    def _pick(self, key: PRNGKeyArray, indices: Int[Array, " n"]) -> Draw:
+        edges = [_cell_edges(axis) for axis in self.axes]
+        low = self._mesh([edge[:-1] for edge in edges])[indices]
+        high = self._mesh([edge[1:] for edge in edges])[indices]
+        points = low + (high - low) * jax.random.uniform(key, low.shape, low.dtype)
+        return Draw(points, super()._pick(key, indices).score)
+
+
+def _cell_edges(axis: Float[Array, "*batch n"]) -> Float[Array, "*batch n+1"]:
+    middles = (axis[..., 1:] + axis[..., :-1]) / 2
+    return jnp.concatenate([axis[..., :1], middles, axis[..., -1:]], axis=-1)

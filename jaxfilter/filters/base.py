@@ -1,0 +1,88 @@
+"""What a method supplies to the driver."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from ..models import Model, Row
+from ..numerics.loops import branch, checkpointed_scan
+from ..numerics.status import Status
+
+Key = PRNGKeyArray | None
+Recorder = Callable[[Any], Any]
+
+
+class Info(eqx.Module):
+    """What one step reports.
+
+    Args:
+        log_likelihood: The log density of the row's observation, given the earlier ones.
+        status: A `Status` code. The driver itself looks for NaN.
+        diagnostics: Named arrays, which the result stacks over the rows.
+    """
+
+    log_likelihood: Float[Array, "*batch"]
+    status: Int[Array, "*batch"]
+    diagnostics: dict[str, Any]
+
+    def __init__(
+        self,
+        log_likelihood: Any,
+        status: Any = Status.OK,
+        diagnostics: dict[str, Any] | None = None,
+    ) -> None:
+        self.log_likelihood = jnp.asarray(log_likelihood)
+        self.status = jnp.asarray(status, jnp.int32)
+        self.diagnostics = diagnostics or {}
+
+
+class AbstractFilter(eqx.Module):
+    """A filtering method, which holds only its settings.
+
+    Supply `init`, `belief`, and either `step` or both `predict` and `update`. A `key` is None
+    when the caller gave none.
+    """
+
+    @abc.abstractmethod
+    def init(self, model: Model, key: Key = None) -> Any:
+        """The carry that stands for the prior."""
+
+    @abc.abstractmethod
+    def belief(self, carry: Any) -> Any:
+        """The law that a carry stands for: any pytree with `mean` and `var`."""
+
+    def predict(self, model: Model, carry: Any, row: Row, key: Key = None) -> Any:
+        """Move the carry from `row.t_prev` to `row.t`."""
+        raise NotImplementedError(f"{type(self).__name__} must define `predict` or `step`.")
+
+    def update(self, model: Model, carry: Any, row: Row, key: Key = None) -> tuple[Any, Info]:
+        """Condition the carry on `row.y`."""
+        raise NotImplementedError(f"{type(self).__name__} must define `update` or `step`.")
+
+    def step(self, model: Model, carry: Any, row: Row, key: Key = None) -> tuple[Any, Info]:
+        """Take in one row: a prediction if `row.transition`, and then an update."""
+        first, second = (None, None) if key is None else jax.random.split(key)
+        moved = branch(
+            row.transition, lambda: self.predict(model, carry, row, first), lambda: carry
+        )
+        return self.update(model, moved, row, second)
+
+    def prepare(self, model: Model) -> Model:
+        """Work done once per call. The other methods receive what it returns."""
+        return model
+
+    def run(
+        self, model: Model, carry: Any, rows: Row, keys: Key, record: Recorder
+    ) -> tuple[Any, tuple[Any, Info]]:
+        """Take in a block of rows. Return the last carry, and each `record(carry)` and info."""
+
+        def step(carry: Any, inputs: tuple[Row, Key]) -> tuple[Any, tuple[Any, Info]]:
+            carry, info = self.step(model, carry, *inputs)
+            return carry, (record(carry), info)
+
+        return checkpointed_scan(step, carry, (rows, keys))

@@ -1,0 +1,5 @@
+"""Ensemble Kalman filters."""
+
+from .enkf import EnKF
+
+__all__ = ["EnKF"]

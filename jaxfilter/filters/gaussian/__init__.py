@@ -1,0 +1,5 @@
+"""Filters whose belief is Gaussian."""
+
+from .kalman import Kalman
+
+__all__ = ["Kalman"]

@@ -1,0 +1,152 @@
+"""Running a time-invariant Kalman filter in blocks, with a fixed gain once it has settled.
+
+The gain counts as settled when the covariance has stopped changing, to rounding, and the filter
+has also forgotten where it started. The second test makes the derivatives settled too. A change
+in which components are missing starts the recursion again.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from ...distributions.covariance import Whitener
+from ...models import LinearDynamics, LinearObservation, Model, Row
+from ...numerics.linalg import diagonal, epsilon, identity_like, matmul
+from ...numerics.loops import all_in_batch, checkpointed_scan, join_blocks, split_into_blocks
+from ...numerics.trees import take
+from ..base import Info, Recorder
+from . import recursion
+from .recursion import Moments
+from .spread import Gain
+
+_SHORTEST_SERIES = 64
+
+
+class _Progress(NamedTuple):
+    """`memory` maps an error in the mean, from when the pattern `observed` began, to now."""
+
+    moments: Moments
+    gain: Gain
+    observed: Bool[Array, " m"]
+    memory: Float[Array, "d d"]
+    settled: Bool[Array, ""]
+
+
+def can_settle(model: Model, rows: Row) -> bool:
+    dynamics, observation = model.dynamics, model.observation
+    return (
+        len(rows.y) >= _SHORTEST_SERIES
+        and isinstance(dynamics, LinearDynamics)
+        and isinstance(observation, LinearObservation)
+        and not any(
+            map(callable, (dynamics.matrix, dynamics.noise, observation.matrix, observation.noise))
+        )
+    )
+
+
+def run_in_blocks(
+    model: Model, moments: Moments, rows: Row, record: Recorder
+) -> tuple[Moments, tuple[Any, Info]]:
+    length, width = rows.y.shape
+    size, dtype = len(moments.mean), moments.mean.dtype
+    shortest = 16 if length < 1024 else 32
+    block_size = min(range(shortest, 2 * shortest), key=lambda n: length % n != 0)
+
+    def run_block(progress: _Progress, block: Row) -> tuple[_Progress, tuple[Any, Info]]:
+        alike = jnp.all(block.observed == block.observed[-1:]) & jnp.all(block.transition)
+        continues = alike & jnp.all(block.observed[-1] == progress.observed)
+        # A batch member that has failed must not hold the others back.
+        failed = jnp.isnan(progress.moments.mean[0])
+        return lax.cond(
+            all_in_batch(progress.settled & continues | failed),
+            lambda: _run_settled(model, progress, block, record),
+            lambda: _run_exact(model, progress, block, record, continues),
+        )
+
+    whitener = Whitener(jnp.zeros((width, width), dtype), jnp.zeros((), dtype))
+    gain = Gain(jnp.zeros((size, width), dtype), whitener, jnp.array(False))
+    start = _Progress(moments, gain, rows.observed[0], jnp.eye(size, dtype=dtype), jnp.array(False))
+    blocks = split_into_blocks(_pad(rows, -length % block_size), block_size)
+    end, outputs = checkpointed_scan(run_block, start, blocks)
+    return end.moments, take(join_blocks(outputs), slice(length))
+
+
+def _pad(rows: Row, count: int) -> Row:
+    """Append rows that neither move nor observe the state."""
+
+    def repeat_last(values: Array) -> Array:
+        return jnp.concatenate([values, jnp.repeat(values[-1:], count, axis=0)])
+
+    return Row(
+        jnp.pad(rows.y, ((0, count), (0, 0)), constant_values=jnp.nan),
+        *jax.tree.map(repeat_last, (rows.t_prev, rows.t, rows.dt, rows.u)),
+        jnp.pad(jnp.broadcast_to(rows.transition, rows.dt.shape), (0, count)),
+    )
+
+
+def _run_exact(
+    model: Model, progress: _Progress, block: Row, record: Recorder, continues: Bool[Array, ""]
+) -> tuple[_Progress, tuple[Any, Info]]:
+    size = len(progress.moments.mean)
+
+    def step(carry: Any, row: Row) -> tuple[Any, tuple[Any, Info]]:
+        before = carry[0]
+        predicted = recursion.predict(model, before, recursion.move_if_due(model, row, size))
+        after, gain, info = recursion.update(model, predicted, row)
+        return (after, gain, lax.stop_gradient(before.spread.cov)), (record(after), info)
+
+    start = progress.moments, progress.gain, lax.stop_gradient(progress.moments.spread.cov)
+    (moments, gain, previous), outputs = lax.scan(step, start, block)
+
+    last = take(block, -1)
+    move, matrix, gain_matrix, cov = lax.stop_gradient(
+        (
+            recursion.move_into(model, last, size),
+            recursion.observed_matrix(model, last, size),
+            gain.matrix,
+            moments.spread.cov,
+        )
+    )
+    closed_loop = move.matrix - matmul(gain_matrix, matmul(matrix, move.matrix))
+    memory = lax.fori_loop(
+        0, len(block.y), lambda _, memory: matmul(closed_loop, memory), progress.memory
+    )
+    memory = jnp.where(continues, memory, identity_like(memory))
+    settled = _has_settled(cov, previous, memory, diagonal(move.noise.cov))
+    if moments.flat is not None:
+        settled &= jnp.all(moments.flat == 0)
+    return _Progress(moments, gain, last.observed, memory, settled), outputs
+
+
+def _has_settled(
+    cov: Float[Array, "d d"],
+    previous: Float[Array, "d d"],
+    memory: Float[Array, "d d"],
+    noise_variances: Float[Array, " d"],
+) -> Bool[Array, ""]:
+    eps, spread = epsilon(cov), jnp.sqrt(diagonal(cov))
+    still = jnp.abs(cov - previous) <= 32 * eps * spread[:, None] * spread[None, :]
+    # Any positive scale serves for a component that is known exactly.
+    scale = jnp.sqrt(diagonal(cov) + noise_variances)
+    scale = jnp.where(scale > 0, scale, 1)
+    return jnp.all(still & (jnp.abs(memory) * scale[None, :] <= eps**0.5 * scale[:, None]))
+
+
+def _run_settled(
+    model: Model, progress: _Progress, block: Row, record: Recorder
+) -> tuple[_Progress, tuple[Any, Info]]:
+    moments, gain = progress.moments, progress.gain
+
+    def step(mean: Array, row: Row) -> tuple[Array, tuple[Array, Array]]:
+        matrix, shift, _ = recursion.move_into(model, row, len(mean))
+        predicted = recursion.predict_mean(model, mean, matrix, shift)
+        mean, innovation = recursion.update_mean(model, predicted, row, gain)
+        return mean, (mean, innovation)
+
+    mean, (means, innovations) = lax.scan(step, moments.mean, block)
+    records = jax.vmap(lambda mean: record(moments._replace(mean=mean)))(means)
+    infos = jax.vmap(recursion.report, (0, 0, None))(innovations, block, gain)
+    return progress._replace(moments=moments._replace(mean=mean)), (records, infos)

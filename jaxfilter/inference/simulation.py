@@ -1,0 +1,84 @@
+"""Drawing states and observations from a model."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, Shaped
+
+from ..distributions import Draw
+from ..models import Model, Row
+from ..numerics.loops import branch, checkpointed_scan
+from ..numerics.random import Stream, row_keys, stream
+from ..numerics.status import Status, first_failure, flag, poison, raise_if_failed
+from ..numerics.trees import all_finite, as_count, compiled, take
+from .data import Data, Unobserved, build_rows, read_data
+
+
+def simulate(
+    model: Model,
+    length: Any = None,
+    *,
+    key: Any,
+    ts: Any = None,
+    t0: Any = None,
+    inputs: Any = None,
+    throw: bool = True,
+) -> tuple[Shaped[Array, "time ..."], Float[Array, "time m"]]:
+    """Draw a path of states and its observations, under the same time rules as `filter`.
+
+    Args:
+        model: The model.
+        length: The number of rows, or the times themselves.
+        key: A random key. A filter given the same key draws different numbers.
+        ts: The time of each row.
+        t0: The time at which the prior holds.
+        inputs: One input for each row.
+        throw: Whether a failure raises `FilterError`. Otherwise the rows from it on are NaN.
+
+    Returns:
+        The states, `(T, d)` or for a finite chain `(T,)`, and the observations, `(T, m)`.
+
+    Example:
+        >>> xs, ys = jf.simulate(jf.zoo.lorenz96(), 100, key=jax.random.key(0))
+        >>> xs.shape, ys.shape
+        ((100, 40), (100, 40))
+    """
+    if ts is None and np.ndim(length) > 0:
+        length, ts = None, length
+    if length is None and (ts is None or np.ndim(ts) == 0):
+        raise TypeError("`simulate` needs a length, or a vector of times `ts`.")
+    length = as_count(len(ts) if length is None else length, "length")
+    xs, ys, status, row = _simulate(*read_data(model, Unobserved(length), ts, t0, inputs), key)
+    if throw:
+        raise_if_failed(status, row)
+    return xs, ys
+
+
+@compiled
+def _simulate(model: Model, data: Data, key: Any) -> tuple[Array, Array, Array, Array]:
+    model, rows, codes, _ = build_rows(model, data)
+    prior_key, key = jax.random.split(stream(key, Stream.SIMULATE))
+
+    def keep(draw: Draw) -> tuple[Array, Array]:
+        return draw.unweighted("simulate"), all_finite(draw)
+
+    def step(x: Array, inputs: tuple[Row, PRNGKeyArray]) -> tuple[Array, tuple[Array, ...]]:
+        row, key = inputs
+        move_key, observe_key = jax.random.split(key)
+        moved, sound = branch(
+            row.transition,
+            lambda: keep(model.dynamics.propagate(move_key, x, row)),
+            lambda: (x, all_finite(x)),
+        )
+        y, seen = keep(model.observation.draw(observe_key, moved, row))
+        return moved, (moved[0], y[0], sound & seen)
+
+    start, _ = keep(model.draw_prior(prior_key, 1))
+    _, (xs, ys, sound) = checkpointed_scan(step, start, (rows, row_keys(key, 0, len(codes))))
+    found = first_failure(codes, flag(~sound, Status.NOT_FINITE))
+    index = jnp.argmax(found != 0)
+    cause = first_failure(codes[index], model.status(take(rows, index)), found[index])
+    status = jnp.where(found[index] != 0, cause, 0)
+    return *poison((xs, ys), (status != 0) & (jnp.arange(len(codes)) >= index)), status, index

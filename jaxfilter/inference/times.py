@@ -1,0 +1,187 @@
+"""Times and gaps. Concrete times are differenced exactly on the host, before any cast."""
+
+import datetime
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Real
+
+from ..numerics.trees import is_traced
+
+
+class Instant(NamedTuple):
+    """A time as a model sees it, and what rounding took from it."""
+
+    t: Any
+    remainder: Any
+
+
+class Timeline(NamedTuple):
+    """The times of a call's rows. Default times are built in the compiled program.
+
+    Attributes:
+        start: Where the first transition starts; None if no transition precedes the first row.
+        first: The time of the first row; None if that is one after `start`.
+        ts: Every time; None if they are one apart.
+        first_gap: The gap before the first row; None if it is traced.
+        gaps: The gaps between rows; None if they are traced or one apart.
+        remainder: What rounding took from the last time.
+    """
+
+    start: Instant | None
+    first: Instant | None
+    ts: Any
+    first_gap: Any
+    gaps: Any
+    remainder: Any
+
+    def expand(
+        self, length: int, dtype: Any
+    ) -> tuple[Real[Array, " time"], Real[Array, " time"], Float[Array, " time"]]:
+        """For each row: the previous time, its own, and the gap."""
+        origin = self.start or self.first
+        first = self.first or self.start
+        assert origin is not None
+        assert first is not None
+        whole = all(jnp.issubdtype(jnp.result_type(x.t), jnp.integer) for x in (origin, first))
+        kind = jnp.result_type(int) if whole else dtype
+        ts, gaps, first_gap = self.ts, self.gaps, self.first_gap
+        if ts is None:
+            steps = jnp.arange(length, dtype=kind) + int(self.first is None)
+            ts, gaps = jnp.asarray(first.t, kind) + steps, jnp.ones(length - 1, dtype)
+        elif gaps is None:
+            gaps = jnp.diff(ts).astype(dtype)
+        if first_gap is None:
+            first_gap = _gap(origin, first, kind, dtype)
+        ts = jnp.asarray(ts, kind)
+        previous = jnp.concatenate([jnp.asarray(origin.t, kind)[None], ts[:-1]])
+        return previous, ts, jnp.concatenate([jnp.asarray(first_gap, dtype)[None], gaps])
+
+
+def read_times(
+    length: int, ts: Any, t0: Any, resumed: Instant | None, increments: bool, dtype: Any
+) -> tuple[Timeline, float | None]:
+    """The timeline, and its longest gap unless that is traced."""
+    if ts is None and resumed is not None:
+        return Timeline(resumed, None, None, np.ones((), dtype), None, resumed.remainder), 1.0
+    times = _Times.read([int(increments)] if ts is None else ts, "ts", dtype)
+    if ts is not None and times.values.shape != (length,):
+        raise ValueError(
+            f"`ts` must have shape ({length},), one per row; got {times.values.shape}."
+        )
+
+    start, exact_start = resumed, None if resumed is None else _exact(resumed)
+    if resumed is None and (t0 is not None or increments):
+        origin = _Times.read([0 if t0 is None else t0], "t0", dtype)
+        if origin.values.shape != (1,):
+            raise ValueError(f"`t0` must be one time; got shape {origin.values.shape[1:]}.")
+        if origin.dated != times.dated:
+            raise TypeError("`t0` and `ts` must both be dates, or both be numbers.")
+        start, exact_start = origin.instant(0, prefer_whole=True), origin.exact(0)
+
+    exact_first, first_gap = times.exact(0), None
+    if start is None:
+        first_gap = 0.0
+    elif exact_start is not None and exact_first is not None:
+        first_gap = float(exact_first - exact_start)
+    gaps = np.ones(min(length - 1, 1)) if ts is None else times.gaps()
+    longest = None
+    if first_gap is not None and gaps is not None:
+        every = np.append(gaps, first_gap)
+        longest = float(np.max(every, where=np.isfinite(every), initial=0))
+    timeline = Timeline(
+        start,
+        times.instant(0),
+        None if ts is None else times.values,
+        None if first_gap is None else np.asarray(first_gap, dtype),
+        None if ts is None or gaps is None else gaps.astype(dtype),
+        times.instant(-1).remainder,
+    )
+    return timeline, longest
+
+
+class _Times(NamedTuple):
+    """Times as a model sees them and, if they are concrete, exactly: `ticks` of `unit`."""
+
+    values: Any
+    ticks: np.ndarray | None
+    unit: Fraction
+    dated: bool
+    dtype: Any
+
+    @classmethod
+    def read(cls, times: Any, name: str, dtype: Any) -> "_Times":
+        if is_traced(times):
+            return cls(jnp.asarray(times), None, Fraction(1), False, dtype)
+        ticks, unit = _as_numbers_or_dates(times, name), Fraction(1)
+        dated = ticks.dtype.kind == "M"
+        if ticks.dtype.kind in "Mm":
+            ticks, unit = _count_ticks(ticks)
+        ticks = ticks.astype(np.float64 if ticks.dtype.kind == "f" else np.int64)
+        whole = jax.dtypes.canonicalize_dtype(int)
+        fits = ticks.dtype.kind == "i" and np.abs(ticks).max(initial=0) < np.iinfo(whole).max // 2
+        values = ticks.astype(whole) if fits and unit == 1 else (ticks * float(unit)).astype(dtype)
+        return cls(values, ticks, unit, dated, dtype)
+
+    def gaps(self) -> np.ndarray | None:
+        with np.errstate(invalid="ignore"):
+            return None if self.ticks is None else np.diff(self.ticks) * float(self.unit)
+
+    def exact(self, index: int) -> Fraction | float | None:
+        return None if self.ticks is None else _fraction(self.ticks[index]) * self.unit
+
+    def instant(self, index: int, prefer_whole: bool = False) -> Instant:
+        value, exact = self.values[index], self.exact(index)
+        remainder = np.zeros(2, self.dtype)
+        if not isinstance(exact, Fraction):
+            return Instant(value, remainder)
+        if prefer_whole and exact.denominator == 1 and abs(exact) < 2**24:
+            value = np.asarray(int(exact), jax.dtypes.canonicalize_dtype(int))
+        lost = exact - _fraction(value)
+        remainder[0] = float(lost)
+        remainder[1] = float(lost - _fraction(remainder[0]))
+        return Instant(np.asarray(value), remainder)
+
+
+def _as_numbers_or_dates(times: Any, name: str) -> np.ndarray:
+    # pandas gives zoned times in UTC through `values`.
+    array = np.asarray(getattr(times, "values", times))
+    if array.dtype == object and all(isinstance(x, datetime.date) for x in array.flat):
+        array = np.array([_in_utc(x) for x in array.flat], "datetime64[us]").reshape(array.shape)
+    if array.dtype.kind not in "iufMm":
+        raise TypeError(f"`{name}` must hold numbers or dates; got {array.dtype}.")
+    return array
+
+
+def _in_utc(date: Any) -> Any:
+    zoned = getattr(date, "tzinfo", None) is not None
+    return date.astimezone(datetime.UTC).replace(tzinfo=None) if zoned else date
+
+
+def _count_ticks(dates: np.ndarray) -> tuple[np.ndarray, Fraction]:
+    """Dates or durations as integers, and the length of one tick in days."""
+    dates = dates + np.timedelta64(0, "s")
+    code, count = np.datetime_data(dates.dtype)
+    unit = Fraction(count, int(np.timedelta64(1, "D") / np.timedelta64(1, code)))  # pyright: ignore
+    ticks, missing = dates.astype(np.int64), np.isnat(dates)
+    return (np.where(missing, np.nan, ticks) if missing.any() else ticks), unit
+
+
+def _fraction(number: Any) -> Fraction | float:
+    number = np.asarray(number).item()
+    return Fraction(number) if np.isfinite(number) else float("nan")
+
+
+def _exact(instant: Instant) -> Fraction | float | None:
+    if is_traced(instant):
+        return None
+    return sum(map(_fraction, np.asarray(instant.remainder)), _fraction(instant.t))
+
+
+def _gap(start: Instant, end: Instant, kind: Any, dtype: Any) -> Float[Array, ""]:
+    coarse = (jnp.asarray(end.t, kind) - jnp.asarray(start.t, kind)).astype(dtype)
+    fine = jnp.asarray(end.remainder, dtype) - jnp.asarray(start.remainder, dtype)
+    return coarse + fine[0] + fine[1]

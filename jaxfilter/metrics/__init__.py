@@ -1,0 +1,5 @@
+"""Errors and scores."""
+
+from .errors import relative_error, rmse
+
+__all__ = ["relative_error", "rmse"]

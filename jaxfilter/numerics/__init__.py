@@ -1,0 +1,1 @@
+"""Array routines that know nothing of models. Choices by size or platform live here."""

@@ -1,0 +1,95 @@
+"""Controlling what is differentiated, and finding draws that cannot be."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .trees import is_float
+
+
+@jax.custom_jvp
+def tangent_only(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Zero, with the derivative of `x`. Free when nothing is differentiated."""
+    return jnp.zeros_like(x)
+
+
+tangent_only.defjvp(lambda primals, tangents: (tangent_only(*primals), *tangents))
+
+
+def refuse_derivative(value: Array, sources: Any, message: str) -> Array:
+    """`value`, except that differentiating any float leaf of `sources` raises `message`."""
+    floats = [leaf for leaf in jax.tree.leaves(sources) if is_float(leaf)]
+    return value + _guard(message, floats).astype(value.dtype) if floats else value
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _guard(message: str, sources: list[Array]) -> Array:
+    return jnp.zeros((), jnp.float32)
+
+
+@_guard.defjvp
+def _raise(message: str, primals: Any, tangents: Any) -> Any:
+    raise TypeError(message)
+
+
+class Inspection(NamedTuple):
+    """Whether a sampler is smooth in its inputs at a fixed key, and the arrays it closes over."""
+
+    reparameterised: bool
+    parameters: list[Any]
+
+
+def inspect_sampler(sample: Callable[..., Any], key: PRNGKeyArray, *args: Any) -> Inspection:
+    """Trace `sample(key, *args)` and look for a jump that both the key and a float input move.
+
+    Autodiff sees zero slope at such a jump, as in a Poisson or categorical draw.
+    """
+    traced = jax.make_jaxpr(sample)(key, *args)
+    sources = [_RANDOM] + [_SMOOTH] * (len(traced.jaxpr.invars) - 1)
+    return Inspection(_follow(traced.jaxpr, sources) is not None, list(traced.consts))
+
+
+_RANDOM, _SMOOTH = 1, 2
+_FLAT = {"floor", "ceil", "round", "sign", "stop_gradient"}
+# Tests that hold with probability zero, and calls that bring their own derivative.
+_HARMLESS = {"eq", "ne", "is_finite", "custom_jvp_call", "custom_vjp_call"}
+
+
+def _follow(jaxpr: Any, sources: list[int]) -> list[int] | None:
+    """What each output depends on, or None on meeting a random jump."""
+    known: dict[Any, int] = {}
+
+    def is_real(var: Any) -> bool:
+        return hasattr(var.aval, "dtype") and bool(jnp.issubdtype(var.aval.dtype, jnp.inexact))
+
+    def write(variables: Any, marks: list[int]) -> None:
+        for var, mark in zip(variables, marks, strict=True):
+            known[var] = mark if is_real(var) else mark & _RANDOM
+
+    def read(variables: Any) -> list[int]:
+        return [0 if isinstance(var, core.Literal) else known.get(var, 0) for var in variables]
+
+    write(jaxpr.constvars, [_SMOOTH] * len(jaxpr.constvars))
+    write(jaxpr.invars, sources)
+    for equation in jaxpr.eqns:
+        name, inputs = equation.primitive.name, read(equation.invars)
+        joined = functools.reduce(int.__or__, inputs, 0)
+        outputs: list[int] | None = [joined] * len(equation.outvars)
+        bodies = list(core.jaxprs_in_params(equation.params))
+        if name == "jit":
+            outputs = _follow(bodies[0], inputs)
+        elif name not in _HARMLESS and joined == _RANDOM | _SMOOTH:
+            if bodies:
+                jumps = any(_follow(body, [joined] * len(body.invars)) is None for body in bodies)
+            else:
+                jumps = name in _FLAT or not all(map(is_real, equation.outvars))
+            outputs = None if jumps else outputs
+        if outputs is None:
+            return None
+        write(equation.outvars, outputs)
+    return read(jaxpr.outvars)

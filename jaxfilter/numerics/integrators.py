@@ -1,0 +1,90 @@
+"""Fixed-step integrators, and the exact flow of a linear system.
+
+They are written here because adaptive solvers put host callbacks into a step.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .linalg import identity_like, matmul, matvec, sandwich, symmetrise
+from .loops import repeat
+
+Field = Callable[[Array, Array], Array]
+
+_TAYLOR_TERMS = 14
+MAX_DOUBLINGS = 256
+
+
+def runge_kutta(field: Field, x: Array, t: Array, h: Array) -> Array:
+    """One classical fourth-order step of ẋ = field(x, t)."""
+    k1 = field(x, t)
+    k2 = field(x + h / 2 * k1, t + h / 2)
+    k3 = field(x + h / 2 * k2, t + h / 2)
+    k4 = field(x + h * k3, t + h)
+    return x + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+
+
+def heun(field: Field, x: Array, t: Array, h: Array, kick: Array) -> Array:
+    """One stochastic Heun step with the noise `kick` = G ΔW held fixed, as Itô's integral needs."""
+    slope = field(x, t)
+    return x + h / 2 * (slope + field(x + h * slope + kick, t + h)) + kick
+
+
+def halvings(norm: Float[Array, ""]) -> Int[Array, ""]:
+    """How often to halve a step of size ‖A‖·h for its Taylor series to reach rounding error."""
+    needed = jnp.ceil(jnp.log2(8 * lax.stop_gradient(norm)))
+    return jnp.clip(jnp.nan_to_num(needed), 0, MAX_DOUBLINGS).astype(jnp.int32)
+
+
+class LinearFlow(NamedTuple):
+    """x(h) = (I + change) x(0) + shift + noise of covariance `cov`."""
+
+    change: Float[Array, "d d"]
+    shift: Float[Array, " d"]
+    cov: Float[Array, "d d"]
+
+
+def linear_flow(
+    matrix: Float[Array, "d d"],
+    forcing: Float[Array, " d"],
+    intensity: Float[Array, "d d"],
+    duration: Float[Array, ""],
+) -> LinearFlow:
+    """Solve dX = (A X + b) dt + G dW over `duration`, given A, b and G Gᵀ.
+
+    A short step is summed as a series and then doubled. Van Loan's block exponential would
+    overflow on a stiff system or a long gap, since it holds exp(-A h).
+    """
+    size = jnp.abs(matrix)
+    doublings = halvings(jnp.maximum(size.sum(0).max(), size.sum(1).max()) * duration)
+    h = duration * jnp.ldexp(jnp.ones_like(duration), -doublings)
+    first = LinearFlow(h * matrix, h * forcing, h * intensity)
+
+    def add_term(rest: LinearFlow, order: Array) -> tuple[LinearFlow, None]:
+        scaled = first.change / order
+        spread = matmul(scaled, rest.cov)
+        return LinearFlow(
+            first.change + matmul(scaled, rest.change),
+            first.shift + matvec(scaled, rest.shift),
+            first.cov + spread + spread.T,
+        ), None
+
+    def double(_: Array, half: LinearFlow) -> LinearFlow:
+        return LinearFlow(
+            2 * half.change + matmul(half.change, half.change),
+            2 * half.shift + matvec(half.change, half.shift),
+            symmetrise(half.cov + sandwich(identity_like(matrix) + half.change, half.cov)),
+        )
+
+    short, _ = lax.scan(add_term, first, jnp.arange(_TAYLOR_TERMS, 1, -1, dtype=h.dtype))
+    return repeat(double, doublings, MAX_DOUBLINGS, short)
+
+
+def exponential(matrix: Float[Array, "d d"], duration: Float[Array, ""]) -> Float[Array, "d d"]:
+    """exp(A h), at any stiffness."""
+    zero = jnp.zeros_like(matrix)
+    return identity_like(matrix) + linear_flow(matrix, zero[0], zero, duration).change

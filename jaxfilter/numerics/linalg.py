@@ -1,0 +1,155 @@
+"""Dense linear algebra for filters.
+
+On CPU a loop over tiny matrices is bound by the dispatch of `dot` and LAPACK calls. Written as
+elementwise operations, which XLA fuses, a four-state Kalman step is about four times faster.
+"""
+
+import functools
+import operator
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Bool, Float
+
+from .loops import all_in_batch
+
+_UNROLLED_PRODUCT = 6
+_UNROLLED_FACTOR = 8
+# Files and float32 arithmetic leave about this much relative asymmetry in a covariance.
+_ASYMMETRY = 1e-4
+
+
+def epsilon(x: Array) -> float:
+    return float(jnp.finfo(x.dtype).eps)
+
+
+def matmul(a: Float[Array, "i k"], b: Float[Array, "k j"]) -> Float[Array, "i j"]:
+    if not 0 < a.shape[1] <= _UNROLLED_PRODUCT:
+        return jnp.matmul(a, b, precision="highest")
+    terms = (a[:, k : k + 1] * b[k : k + 1, :] for k in range(a.shape[1]))
+    return functools.reduce(operator.add, terms)
+
+
+def matvec(a: Float[Array, "i k"], x: Float[Array, " k"]) -> Float[Array, " i"]:
+    return matmul(a, x[:, None])[:, 0]
+
+
+def sandwich(a: Float[Array, "i k"], middle: Float[Array, "k k"]) -> Float[Array, "i i"]:
+    """A M Aᵀ."""
+    return matmul(matmul(a, middle), a.T)
+
+
+def symmetrise(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    return (a + a.T) / 2
+
+
+def identity_like(a: Float[Array, "n k"]) -> Float[Array, "n n"]:
+    return jnp.eye(a.shape[0], dtype=a.dtype)
+
+
+def diagonal(a: Float[Array, "*batch n n"]) -> Float[Array, "*batch n"]:
+    """A strided slice, which fuses where `jnp.diagonal` may gather."""
+    size = a.shape[-1]
+    return lax.slice_in_dim(a.reshape(*a.shape[:-2], -1), 0, size * size, size + 1, axis=-1)
+
+
+def safe_sqrt(variance: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """A square root whose derivative at zero is zero, so that singular noise stays usable."""
+    zero = variance == 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, variance)))
+
+
+def triangularise(root: Float[Array, "n k"]) -> Float[Array, "n n"]:
+    """Lower-triangular L with L Lᵀ = root rootᵀ, at any rank. Not for differentiation."""
+    size, width = root.shape
+    if size > _UNROLLED_FACTOR:
+        padded = jnp.pad(root, ((0, 0), (0, max(size - width, 0))))
+        lower = jnp.linalg.qr(padded.T, mode="r").T
+        return jnp.where(diagonal(lower)[None, :] < 0, -lower, lower)
+    # Modified Gram-Schmidt gives as accurate a triangle as Householder reflections do.
+    columns = []
+    for index in range(size):
+        products = jnp.sum(root * root[index : index + 1], axis=1)
+        squared_norm = jnp.where(products[index] == 0, 1, products[index])
+        columns.append(products / jnp.sqrt(squared_norm))
+        root = root - (products / squared_norm)[:, None] * root[index : index + 1]
+    return jnp.tril(jnp.stack(columns, axis=1))
+
+
+def invert_lower(lower: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    identity = identity_like(lower)
+    if len(lower) > _UNROLLED_PRODUCT:
+        return solve_triangular(lower, identity, lower=True)
+    rows: list[Array] = []
+    for i in range(len(lower)):
+        rows.append((identity[i] - sum(lower[i, j] * rows[j] for j in range(i))) / lower[i, i])
+    return jnp.stack(rows)
+
+
+def cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """The Cholesky factor, or NaN unless `matrix` is symmetric and clearly positive definite.
+
+    A NaN factor that goes unused leaves gradients finite.
+    """
+    definite = _is_definite(lax.stop_gradient(matrix))
+    weight = definite.astype(matrix.dtype)
+    lower = jnp.linalg.cholesky(weight * matrix + (1 - weight) * identity_like(matrix))
+    return lower + jnp.where(definite, 0, jnp.full((), jnp.nan, matrix.dtype))
+
+
+def has_clear_pivots(lower: Float[Array, "n n"], matrix: Float[Array, "n n"]) -> Bool[Array, ""]:
+    """Whether every pivot of a Cholesky factor stands above the rounding of its own row."""
+    return jnp.all(diagonal(lower) ** 2 > 4 * epsilon(matrix) * diagonal(matrix))
+
+
+def psd_root(
+    matrix: Float[Array, "n n"], lower: Float[Array, "n n"] | None = None
+) -> Float[Array, "n n"]:
+    """L with L Lᵀ = matrix at any rank, or NaN unless the matrix is positive semidefinite.
+
+    `lower` is `cholesky(matrix)`, if that is at hand.
+    """
+    if len(matrix) == 1:
+        return safe_sqrt(matrix)
+    factor = cholesky(matrix) if lower is None else lower
+    definite = ~jnp.isnan(factor[0, 0])
+    return lax.cond(
+        all_in_batch(definite),
+        lambda: factor,
+        lambda: jnp.where(definite, factor, jax.checkpoint(_pivoted_root)(matrix)),
+    )
+
+
+def _is_symmetric(matrix: Float[Array, "n n"]) -> Bool[Array, ""]:
+    scale = jnp.sqrt(diagonal(matrix))
+    return jnp.all(jnp.abs(matrix - matrix.T) <= _ASYMMETRY * scale[:, None] * scale[None, :])
+
+
+def _is_definite(matrix: Float[Array, "n n"]) -> Bool[Array, ""]:
+    return _is_symmetric(matrix) & has_clear_pivots(jnp.linalg.cholesky(matrix), matrix)
+
+
+def _pivoted_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """Pivoted Cholesky of the correlation matrix, so that units do not decide the rank."""
+    size, eps = len(matrix), epsilon(matrix)
+    scale = lax.stop_gradient(jnp.sqrt(diagonal(matrix)))
+    divisor = jnp.where(scale == 0, 1, scale)
+
+    def eliminate(rest: Array, _: None) -> tuple[Array, Array]:
+        left = diagonal(rest)
+        # The first large pivot, not the largest: rounding must not reorder equal ones.
+        index = jnp.argmax(left >= 0.3 * left.max())
+        usable = left[index] > 4 * size * eps
+        column = jnp.where(usable, rest[index] / jnp.sqrt(jnp.where(usable, left[index], 1)), 0)
+        return rest - column[:, None] * column[None, :], column
+
+    correlation = symmetrise(matrix) / divisor[:, None] / divisor[None, :]
+    rest, columns = lax.scan(eliminate, correlation, length=size)
+    valid = (
+        _is_symmetric(matrix)
+        & jnp.all(jnp.abs(rest) <= max(1e-6, 32 * size * eps))
+        & ~jnp.any((scale == 0)[:, None] & (matrix != 0))
+    )
+    return divisor[:, None] * columns.T + jnp.where(valid, 0, jnp.nan) * matrix

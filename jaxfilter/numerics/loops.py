@@ -1,0 +1,156 @@
+"""Loops and branches that stay cheap under `vmap` and in reverse mode."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap, sequential_vmap
+from jaxtyping import Array, Bool, Int, Shaped
+
+from .trees import concatenate, take
+
+Carry = TypeVar("Carry")
+
+# Reverse mode keeps a carry for every step up to this many bytes, and √T of them beyond.
+_CHECKPOINT_BYTES = 2**28
+_LOOP_BASE = 16
+_WORTH_A_BRANCH = 64
+
+
+@custom_vmap
+def any_in_batch(predicate: Bool[Array, ""]) -> Bool[Array, ""]:
+    """Whether `predicate` holds for any member of the enclosing `vmap`s.
+
+    `cond` runs both branches on a batched predicate, but only one on this.
+    """
+    return predicate
+
+
+@any_in_batch.def_vmap
+def _reduce_batch(size: int, batched: Any, predicate: Array) -> tuple[Array, bool]:
+    return any_in_batch(predicate.any()), False
+
+
+def all_in_batch(predicate: Bool[Array, ""]) -> Bool[Array, ""]:
+    return ~any_in_batch(~predicate)
+
+
+def branch(predicate: Any, if_true: Callable[[], Carry], if_false: Callable[[], Carry]) -> Carry:
+    """`lax.cond`, tracing one side only when the predicate is a Python bool."""
+    if isinstance(predicate, bool):
+        return if_true() if predicate else if_false()
+    return lax.cond(predicate, if_true, if_false)
+
+
+def where_needed(
+    needed: Bool[Array, ""], fn: Callable[..., Array], arguments: Any, otherwise: Array
+) -> Array:
+    """`fn(*arguments)` if `needed`. On CPU, the members of a batch that do not need it skip it.
+
+    Not for differentiation.
+    """
+
+    def together(needed: Array, arguments: Any, otherwise: Array) -> Array:
+        return jnp.where(needed, fn(*arguments), otherwise)
+
+    @sequential_vmap
+    def in_turn(needed: Array, arguments: Any, otherwise: Array) -> Array:
+        return lax.cond(needed, lambda: fn(*arguments), lambda: otherwise)
+
+    if otherwise.size < _WORTH_A_BRANCH:
+        return together(needed, arguments, otherwise)
+    return lax.platform_dependent(needed, arguments, otherwise, cpu=in_turn, default=together)
+
+
+def repeat(
+    body: Callable[[Array, Carry], Carry], count: Int[Array, ""], bound: int, start: Carry
+) -> Carry:
+    """Apply `body(index, carry)` a traced number of times, at most `bound`; differentiable.
+
+    Nested scans skip unused stretches whole, so the cost follows `count` rather than `bound`.
+    """
+
+    def cover(first: Array, span: int, carry: Carry) -> Carry:
+        if span == 1:
+            return lax.cond(first < count, lambda: body(first, carry), lambda: carry)
+        part = 1
+        while part * _LOOP_BASE < span:
+            part *= _LOOP_BASE
+
+        @jax.checkpoint
+        def advance(carry: Carry, offset: Array) -> tuple[Carry, None]:
+            return cover(first + offset, part, carry), None
+
+        offsets = jnp.arange(0, span, part, dtype=jnp.int32)
+        needed = any_in_batch(first < count)
+        return lax.cond(needed, lambda: lax.scan(advance, carry, offsets)[0], lambda: carry)
+
+    return cover(jnp.int32(0), bound, start)
+
+
+def checkpointed_scan(
+    step: Callable[[Carry, Any], tuple[Carry, Any]], start: Carry, xs: Any
+) -> tuple[Carry, Any]:
+    """`lax.scan` whose reverse pass recomputes steps. Non-array leaves of `xs` pass through."""
+    arrays, static = eqx.partition(xs, eqx.is_array)
+    length = len(jax.tree.leaves(arrays)[0])
+
+    def scan(carry: Carry, arrays: Any) -> tuple[Carry, Any]:
+        def body(carry: Carry, x: Any) -> tuple[Carry, Any]:
+            return step(carry, eqx.combine(x, static))
+
+        return lax.scan(jax.checkpoint(body, prevent_cse=False), carry, arrays)
+
+    carry_bytes = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(start))
+    if length < 16 or length * carry_bytes <= _CHECKPOINT_BYTES:
+        return scan(start, arrays)
+    # A block size that divides the length spares compiling the step again for a remainder.
+    root = math.isqrt(length)
+    size = min(range(root, 2 * root), key=lambda size: length % size != 0)
+    whole = length - length % size
+    blocks = split_into_blocks(take(arrays, slice(whole)), size)
+    carry, outputs = lax.scan(jax.checkpoint(scan, prevent_cse=False), start, blocks)
+    outputs = join_blocks(outputs)
+    if whole < length:
+        carry, rest = scan(carry, take(arrays, slice(whole, None)))
+        outputs = concatenate([outputs, rest])
+    return carry, outputs
+
+
+def split_into_blocks(tree: Carry, size: int) -> Carry:
+    def split(leaf: Any) -> Any:
+        if not eqx.is_array(leaf):
+            return leaf
+        return leaf.reshape(len(leaf) // size, size, *leaf.shape[1:])
+
+    return jax.tree.map(split, tree)
+
+
+def join_blocks(tree: Carry) -> Carry:
+    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
+
+
+def running_sum(values: Shaped[Array, " n"]) -> Shaped[Array, " n"]:
+    return _prefix(jnp.add, jnp.cumsum, values)
+
+
+def running_max(values: Shaped[Array, " n"]) -> Shaped[Array, " n"]:
+    """The running maximum of non-negative values."""
+    return _prefix(jnp.maximum, lax.cummax, values)
+
+
+def _prefix(combine: Callable[..., Array], library: Callable[..., Array], values: Array) -> Array:
+    # On CPU a plain loop is two to five times faster than the library's windowed reduction,
+    # which would otherwise be most of a resampling step.
+    def sequential(values: Array) -> Array:
+        def step(total: Array, value: Array) -> tuple[Array, Array]:
+            total = combine(total, value)
+            return total, total
+
+        return lax.scan(step, jnp.zeros((), values.dtype), values)[1]
+
+    return lax.platform_dependent(values, cpu=sequential, default=library)

@@ -1,0 +1,53 @@
+"""Keys and fast normal draws."""
+
+import enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+
+class Stream(enum.IntEnum):
+    """Tags that keep the users of one key apart. Large, to miss a caller's own `fold_in`s."""
+
+    SIMULATE = 0x51A7E001
+    FILTER = 0x51A7E002
+    CONTROL = 0x51A7E003
+
+
+def as_key(key: Any) -> PRNGKeyArray:
+    """One typed key, from `jax.random.key` or `jax.random.PRNGKey`."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        if shape == ():
+            return key
+    elif dtype == jnp.uint32 and shape == (2,):
+        return jax.random.wrap_key_data(key, impl="threefry2x32")
+    got = repr(key) if shape is None else f"an array of type {dtype} and shape {shape}"
+    raise TypeError(f"`key` must be one random key, such as jax.random.key(0); got {got}.")
+
+
+def require_key(key: PRNGKeyArray | None, user: object) -> PRNGKeyArray:
+    if key is None:
+        name = type(user).__name__
+        raise TypeError(f"{name} draws random numbers: pass `key=jax.random.key(0)`.")
+    return key
+
+
+def stream(key: Any, tag: Stream) -> PRNGKeyArray:
+    return jax.random.fold_in(as_key(key), int(tag))
+
+
+def row_keys(key: PRNGKeyArray, first: Any, count: int) -> PRNGKeyArray:
+    """A key for each row, by its place in the whole series, so that chunking changes nothing."""
+    indices = first + jnp.arange(count, dtype=jnp.int32)
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
+
+
+def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
+    """Standard normal draws from Philox, which on CPU is up to five times faster than Threefry."""
+    words = jax.random.key_data(key)
+    if words.shape != (2,):
+        words = jax.random.bits(key, (2,), jnp.uint32)
+    return jax.random.normal(jax.random.wrap_key_data(words, impl="philox4x32"), shape, dtype)

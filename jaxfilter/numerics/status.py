@@ -1,0 +1,127 @@
+"""Failures carried as data, so that they survive `jit` and stay within one batch member."""
+
+import enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+
+class Status(enum.IntEnum):
+    """What went wrong first. Results hold the integer: `Status(int(code)).message` explains it."""
+
+    OK = 0
+    NOT_FINITE = 1
+    INVALID_COVARIANCE = 2
+    INVALID_PROBABILITIES = 3
+    SINGULAR_OBSERVATION = 4
+    ZERO_WEIGHTS = 5
+    INFINITE_OBSERVATION = 6
+    INVALID_TIME = 7
+    EMPTY_INTERVAL = 8
+    TOO_MANY_STEPS = 9
+    LOW_PRECISION = 10
+    INVALID_SETTING = 11
+    INVALID_COST = 12
+    NOT_STABILISED = 13
+
+    @property
+    def message(self) -> str:
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.OK: "success",
+    Status.NOT_FINITE: (
+        "the computation produced NaN or infinity. Look for a NaN in the parameters or inputs, "
+        "a function used outside its domain, unstable dynamics or too long a step"
+    ),
+    Status.INVALID_COVARIANCE: "a covariance is not finite, symmetric and positive semidefinite",
+    Status.INVALID_PROBABILITIES: (
+        "probabilities must be non-negative and sum to 1 (each row of a transition matrix), and "
+        "each row of a rate matrix must be non-negative off the diagonal and sum to 0"
+    ),
+    Status.SINGULAR_OBSERVATION: (
+        "the observation has no density, since some combination of its components has zero "
+        "variance at this precision. Add observation noise, drop redundant components, or "
+        "replace a huge prior variance with Gaussian.diffuse"
+    ),
+    Status.ZERO_WEIGHTS: (
+        "every particle has zero likelihood. Check the observation, or use more particles"
+    ),
+    Status.INFINITE_OBSERVATION: "an observation is infinite. Mark missing values with NaN",
+    Status.INVALID_TIME: "times must be finite and must not decrease, from t0 or the state onward",
+    Status.EMPTY_INTERVAL: (
+        "an increment covers an empty interval. With Increments, ts holds the end of each "
+        "interval and must rise strictly from t0"
+    ),
+    Status.TOO_MANY_STEPS: "a gap between times needs more than max_steps steps. Raise max_steps",
+    Status.LOW_PRECISION: (
+        "float32 rounds the data by an amount comparable to its noise. Subtract an offset from "
+        'the data, or use float64 after jax.config.update("jax_enable_x64", True)'
+    ),
+    Status.INVALID_SETTING: (
+        "a setting of the method is out of range: inflation must be positive, and threshold "
+        "within [0, 1]"
+    ),
+    Status.INVALID_COST: (
+        "Q and terminal must be symmetric positive semidefinite, and R positive definite. "
+        "DualEnKF also needs a definite terminal: add a small multiple of the identity"
+    ),
+    Status.NOT_STABILISED: (
+        "no stabilising gain was found. The system may not be stabilisable, or Q may miss a mode "
+        "(add a small multiple of the identity). With DualEnKF, also try more members, a "
+        "shorter dt or a longer duration"
+    ),
+}
+
+
+class FilterError(ValueError):
+    """A numerical failure or an invalid value, with its `status` and, if it has one, its `row`."""
+
+    def __init__(self, status: Status, row: int | None = None) -> None:
+        super().__init__(status, row)
+        self.status = status
+        self.row = row
+
+    def __str__(self) -> str:
+        place = "" if self.row is None else f" at row {self.row}"
+        return f"{self.status.name}{place}: {self.status.message}."
+
+
+def flag(failed: Any, status: Status) -> Int[Array, "..."]:
+    """The code of `status` where `failed`, and of success elsewhere."""
+    return jnp.where(failed, jnp.int32(status), jnp.int32(Status.OK))
+
+
+def first_failure(*codes: Any) -> Int[Array, "..."]:
+    """The first of `codes` that is a failure."""
+    result = jnp.int32(Status.OK)
+    for code in reversed(codes):
+        code = jnp.asarray(code, jnp.int32)
+        result = jnp.where(code != 0, code, result)
+    return result
+
+
+def poison(tree: Any, failed: Any) -> Any:
+    """Turn float leaves, and their gradients, to NaN where `failed` marks their leading axes."""
+
+    def poison_leaf(leaf: Array) -> Array:
+        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            return leaf
+        # A product, unlike a selection, passes the NaN back to the gradient.
+        factor = jnp.where(failed, jnp.nan, jnp.ones((), leaf.dtype))
+        return leaf * factor.reshape(factor.shape + (1,) * (leaf.ndim - factor.ndim))
+
+    return jax.tree.map(poison_leaf, tree)
+
+
+def raise_if_failed(status: Array, row: Array | None = None) -> None:
+    """Raise `FilterError` for a failure, unless the status is still being traced."""
+    try:
+        code = int(status)
+    except jax.errors.ConcretizationTypeError:
+        return
+    if code != Status.OK:
+        raise FilterError(Status(code), None if row is None else int(row))

@@ -1,0 +1,122 @@
+"""Turning arguments into pytrees that every JAX transformation accepts."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+Tree = TypeVar("Tree")
+Arguments = ParamSpec("Arguments")
+
+
+def as_float(value: Any, name: str, *, scalar: bool = False) -> Float[Array, "..."]:
+    """`value` as a floating array. A Python number stays weakly typed and so sets no precision."""
+    if isinstance(value, int):
+        value = float(value)
+    try:
+        array = jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"`{name}` must be a number or an array of numbers: {error}") from None
+    if jnp.iscomplexobj(array):
+        raise TypeError(f"`{name}` must be real; got {array.dtype}.")
+    if scalar and array.ndim:
+        raise ValueError(f"`{name}` must be one number; got shape {array.shape}.")
+    return array if is_float(array) else array.astype(float)
+
+
+def as_count(value: Any, name: str, minimum: int = 1) -> int:
+    """`value` as a Python integer, for sizes that fix the shape of a program."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"`{name}` must be a plain integer; got {value!r}.") from None
+    if count < minimum:
+        raise ValueError(f"`{name}` must be at least {minimum}; got {count}.")
+    return count
+
+
+def as_length(value: Any, name: str) -> float:
+    """`value` as a positive Python float, for step sizes that fix the length of a loop."""
+    if is_traced(value):
+        raise TypeError(f"`{name}` sets a number of steps, so it cannot be traced or batched.")
+    if not 0 < float(value) < float("inf"):
+        raise ValueError(f"`{name}` must be positive and finite; got {value}.")
+    return float(value)
+
+
+class Static(eqx.Module):
+    """A plain function or object, kept out of a pytree's leaves."""
+
+    wrapped: Any = eqx.field(static=True)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.wrapped(*args, **kwargs)
+
+
+def as_function(fn: Any, name: str) -> Callable[..., Any]:
+    """`fn` with its parameters as leaves and its plain functions static."""
+    if not callable(fn):
+        raise TypeError(f"`{name}` must be a function; got {type(fn).__name__}.")
+    return jax.tree.map(lambda leaf: Static(leaf) if callable(leaf) else leaf, fn)
+
+
+def is_float(leaf: Any) -> bool:
+    return isinstance(leaf, float) or (
+        eqx.is_array(leaf) and bool(jnp.issubdtype(leaf.dtype, jnp.floating))
+    )
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def float_type(*trees: Any) -> np.dtype:
+    """The precision to work in: the widest among the leaves, and at least float32."""
+    floats = [leaf for leaf in jax.tree.leaves(trees) if is_float(leaf)]
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.promote_types(jnp.result_type(float, *floats), jnp.float32)
+
+
+def cast(tree: Tree, dtype: Any) -> Tree:
+    """Give every float leaf the same type."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
+
+
+def take(tree: Tree, index: Any) -> Tree:
+    """Index the leading axis of every array leaf."""
+    return jax.tree.map(lambda leaf: leaf[index] if eqx.is_array(leaf) else leaf, tree)
+
+
+def concatenate(trees: list[Tree]) -> Tree:
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *trees)
+
+
+def select(condition: Any, if_true: Tree, if_false: Tree) -> Tree:
+    return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
+
+
+def all_finite(tree: Any) -> Bool[Array, ""]:
+    checks = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+    return functools.reduce(operator.and_, checks, jnp.array(True))
+
+
+def compiled(fn: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]:
+    """Jit `fn` at full product precision, tracing arrays and floats and holding the rest static."""
+
+    @eqx.filter_jit
+    def jitted(args: Any, kwargs: Any) -> Tree:
+        with jax.default_matmul_precision("highest"):
+            return fn(*args, **kwargs)
+
+    @functools.wraps(fn)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tree:
+        traced = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, (args, kwargs))
+        return jitted(*traced)
+
+    return call

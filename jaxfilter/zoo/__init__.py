@@ -1,0 +1,16 @@
+"""Ready models and control problems. Their parameters are leaves, so new values never recompile."""
+
+from .chaotic import lorenz96
+from .markov import hidden_markov
+from .regulators import companion, mass_spring_chain
+from .series import constant_velocity, local_level, stochastic_volatility
+
+__all__ = [
+    "companion",
+    "constant_velocity",
+    "hidden_markov",
+    "local_level",
+    "lorenz96",
+    "mass_spring_chain",
+    "stochastic_volatility",
+]
