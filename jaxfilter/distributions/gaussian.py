@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from ..numerics.linalg import matmul
+from ..numerics.linalg import matmul, short_sum
 from ..numerics.status import Status, flag
 from ..numerics.trees import as_count, as_float
 from .base import AbstractDistribution, Draw
@@ -20,7 +20,7 @@ def log_density(
     whitened: Float[Array, " m"], log_det: Float[Array, ""], size: Any
 ) -> Float[Array, ""]:
     """The Gaussian log density over `size` components, from W(y - mean) and log det W."""
-    return log_det - (jnp.sum(whitened**2) + size * math.log(2 * math.pi)) / 2
+    return log_det - (short_sum(whitened**2) + size * math.log(2 * math.pi)) / 2
 
 
 class Gaussian(AbstractDistribution):

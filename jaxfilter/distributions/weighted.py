@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ..numerics.angles import as_angles, on_angles, wrap
 from ..numerics.derivatives import tangent_only
-from ..numerics.linalg import epsilon
+from ..numerics.linalg import epsilon, subtract_row, weighted_sum
 from ..numerics.resampling import systematic
 from ..numerics.status import Status, flag
 from ..numerics.trees import as_float
@@ -46,7 +46,7 @@ class AbstractWeighted(AbstractDistribution):
         return self._vectors
 
     def _average(self, values: Float[Array, "*batch n d"]) -> Float[Array, "*batch d"]:
-        return jnp.einsum("...n,...nd->...d", self.weights, values, precision="highest")
+        return weighted_sum(self.weights, values)
 
     @property
     def mean(self) -> Float[Array, "*batch d"]:
@@ -61,7 +61,7 @@ class AbstractWeighted(AbstractDistribution):
     @property
     def deviations(self) -> Float[Array, "*batch n d"]:
         """Each point less the mean, the short way round for angles."""
-        return wrap(self._vectors - self.mean[..., None, :], self.angles)
+        return wrap(subtract_row(self._vectors, self.mean), self.angles)
 
     @property
     def var(self) -> Float[Array, "*batch d"]:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ..models import Model, Row
 from ..numerics.loops import branch, checkpointed_scan
+from ..numerics.random import split
 from ..numerics.status import Status
 
 Key = PRNGKeyArray | None
@@ -66,7 +66,7 @@ class AbstractFilter(eqx.Module):
 
     def step(self, model: Model, carry: Any, row: Row, key: Key = None) -> tuple[Any, Info]:
         """Take in one row: a prediction if `row.transition`, and then an update."""
-        first, second = (None, None) if key is None else jax.random.split(key)
+        first, second = (None, None) if key is None else split(key)
         moved = branch(
             row.transition, lambda: self.predict(model, carry, row, first), lambda: carry
         )

@@ -14,7 +14,7 @@ from ..models import Model, Row
 from ..numerics.loops import checkpointed_scan, join_blocks, split_into_blocks
 from ..numerics.random import Stream, row_keys, stream
 from ..numerics.status import Status, first_failure, flag, poison, raise_if_failed
-from ..numerics.trees import compiled, cast, concatenate, is_traced, take
+from ..numerics.trees import cast, compiled, concatenate, is_traced, take
 from .data import Data, build_rows, read_data
 from .results import Result, Save, State
 

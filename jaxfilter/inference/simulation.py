@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped
@@ -10,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 from ..distributions import Draw
 from ..models import Model, Row
 from ..numerics.loops import branch, checkpointed_scan
-from ..numerics.random import Stream, row_keys, stream
+from ..numerics.random import Stream, row_keys, split, stream
 from ..numerics.status import Status, first_failure, flag, poison, raise_if_failed
 from ..numerics.trees import all_finite, as_count, compiled, take
 from .data import Data, Unobserved, build_rows, read_data
@@ -59,14 +58,14 @@ def simulate(
 @compiled
 def _simulate(model: Model, data: Data, key: Any) -> tuple[Array, Array, Array, Array]:
     model, rows, codes, _ = build_rows(model, data)
-    prior_key, key = jax.random.split(stream(key, Stream.SIMULATE))
+    prior_key, key = split(stream(key, Stream.SIMULATE))
 
     def keep(draw: Draw) -> tuple[Array, Array]:
         return draw.unweighted("simulate"), all_finite(draw)
 
     def step(x: Array, inputs: tuple[Row, PRNGKeyArray]) -> tuple[Array, tuple[Array, ...]]:
         row, key = inputs
-        move_key, observe_key = jax.random.split(key)
+        move_key, observe_key = split(key)
         moved, sound = branch(
             row.transition,
             lambda: keep(model.dynamics.propagate(move_key, x, row)),

@@ -13,6 +13,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, Shaped
 from ..distributions import Draw
 from ..distributions.sampled import draw_each
 from ..numerics.angles import as_angles, wrap
+from ..numerics.random import split
 from ..numerics.status import Status
 from ..numerics.trees import as_function
 from .coefficients import (
@@ -126,6 +127,6 @@ class SampledDynamics(AbstractDynamics):
             return evaluate(fn, name, (), row.dt.dtype, moved, x, row.t_prev, row.u)
 
         density = None if self.log_prob is None else functools.partial(log_prob, self.log_prob)
-        keys = jax.random.split(key, len(points))
+        keys = split(key, len(points))
         moved = draw_each("SampledDynamics", sample, density, self.reparameterised, keys, points)
         return Draw(wrap(moved.points, self.angles), moved.score)

@@ -114,7 +114,8 @@ class Model(eqx.Module):
             raise TypeError(f"{name} has finitely many states, so `prior` must be a Categorical.")
         if not isinstance(self.dynamics, AbstractChain | SampledDynamics):
             raise TypeError(
-                f"A Categorical prior needs MarkovChain, JumpProcess or SampledDynamics; got {name}."
+                "A Categorical prior needs MarkovChain, JumpProcess or SampledDynamics; got "
+                f"{name}."
             )
         if is_linear(self.observation):
             raise TypeError(

@@ -16,6 +16,7 @@ from ..distributions.gaussian import log_density
 from ..distributions.sampled import draw_each
 from ..numerics.angles import as_angles, wrap
 from ..numerics.loops import any_in_batch
+from ..numerics.random import split
 from ..numerics.status import Status
 from ..numerics.trees import as_function, is_float
 from .coefficients import (
@@ -256,7 +257,7 @@ class Likelihood(AbstractObservation):
             name = "Likelihood's `log_prob`"
             return evaluate(self.log_prob, name, (), y.dtype, y, x, row.t, row.u)
 
-        keys = jax.random.split(key, len(points))
+        keys = split(key, len(points))
         return draw_each("Likelihood", sample, log_prob, None, keys, points)
 
 

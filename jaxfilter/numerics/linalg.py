@@ -17,6 +17,8 @@ from .loops import all_in_batch
 
 _UNROLLED_PRODUCT = 6
 _UNROLLED_FACTOR = 8
+_UNROLLED_SUM = 16
+_SERIAL_SOLVE = 31
 # Files and float32 arithmetic leave about this much relative asymmetry in a covariance.
 _ASYMMETRY = 1e-4
 
@@ -29,6 +31,40 @@ def matmul(a: Float[Array, "i k"], b: Float[Array, "k j"]) -> Float[Array, "i j"
     if not 0 < a.shape[1] <= _UNROLLED_PRODUCT:
         return jnp.matmul(a, b, precision="highest")
     terms = (a[:, k : k + 1] * b[k : k + 1, :] for k in range(a.shape[1]))
+    return functools.reduce(operator.add, terms)
+
+
+def cross(a: Float[Array, "k i"], b: Float[Array, "k j"]) -> Float[Array, "i j"]:
+    """Aᵀ B. The barrier keeps the transpose out of the product, whose kernel is then faster."""
+    return matmul(lax.optimization_barrier(a.T), b)
+
+
+def weighted_sum(
+    weights: Float[Array, "*batch n"], values: Float[Array, "*batch n d"]
+) -> Float[Array, "*batch d"]:
+    if values.shape[-1] > _UNROLLED_SUM:
+        return jnp.einsum("...n,...nd->...d", weights, values, precision="highest")
+    return jnp.einsum("...dn,...n->...d", _by_component(values), weights, precision="highest")
+
+
+def subtract_row(
+    values: Float[Array, "*batch n d"], row: Float[Array, "*batch d"]
+) -> Float[Array, "*batch n d"]:
+    if values.shape[-1] > _UNROLLED_SUM:
+        return values - row[..., None, :]
+    return (_by_component(values) - row[..., None]).mT
+
+
+def _by_component(values: Float[Array, "*batch n d"]) -> Float[Array, "*batch d n"]:
+    # With few components, passes over many points are up to ten times faster this way round.
+    return lax.optimization_barrier(values.mT)
+
+
+def short_sum(x: Float[Array, "*batch k"]) -> Float[Array, "*batch"]:
+    """The sum over the last axis. Under `vmap`, XLA's reduction of a short one is very slow."""
+    if not 0 < x.shape[-1] <= _UNROLLED_SUM:
+        return x.sum(axis=-1)
+    terms = (lax.index_in_dim(x, k, x.ndim - 1, keepdims=False) for k in range(x.shape[-1]))
     return functools.reduce(operator.add, terms)
 
 
@@ -71,19 +107,26 @@ def triangularise(root: Float[Array, "n k"]) -> Float[Array, "n n"]:
     # Modified Gram-Schmidt gives as accurate a triangle as Householder reflections do.
     columns = []
     for index in range(size):
-        products = jnp.sum(root * root[index : index + 1], axis=1)
-        squared_norm = jnp.where(products[index] == 0, 1, products[index])
-        columns.append(products / jnp.sqrt(squared_norm))
-        root = root - (products / squared_norm)[:, None] * root[index : index + 1]
-    return jnp.tril(jnp.stack(columns, axis=1))
+        products = jnp.matmul(root, root[0], precision="highest")
+        squared_norm = jnp.where(products[0] == 0, 1, products[0])
+        columns.append(jnp.pad(products / jnp.sqrt(squared_norm), (index, 0)))
+        root = root[1:] - (products[1:] / squared_norm)[:, None] * root[:1]
+    return jnp.stack(columns, axis=1)
 
 
 def invert_lower(lower: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    identity = identity_like(lower)
-    if len(lower) > _UNROLLED_PRODUCT:
+    size, identity = len(lower), identity_like(lower)
+    if _SERIAL_SOLVE < size <= 8 * _SERIAL_SOLVE:
+        # BLAS would start threads of its own here, and they stall against XLA's for a millisecond.
+        half = (size + 1) // 2
+        even = jnp.eye(2 * half, dtype=lower.dtype).at[:size, :size].set(lower)
+        first, second = jax.vmap(invert_lower)(jnp.stack([even[:half, :half], even[half:, half:]]))
+        corner = -matmul(second, matmul(even[half:, :half], first))
+        return jnp.block([[first, jnp.zeros_like(corner)], [corner, second]])[:size, :size]
+    if size > _UNROLLED_PRODUCT:
         return solve_triangular(lower, identity, lower=True)
     rows: list[Array] = []
-    for i in range(len(lower)):
+    for i in range(size):
         rows.append((identity[i] - sum(lower[i, j] * rows[j] for j in range(i))) / lower[i, i])
     return jnp.stack(rows)
 

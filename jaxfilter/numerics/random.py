@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 
@@ -45,9 +46,20 @@ def row_keys(key: PRNGKeyArray, first: Any, count: int) -> PRNGKeyArray:
     return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
 
 
+def split(key: PRNGKeyArray, count: int = 2) -> PRNGKeyArray:
+    """`jax.random.split` as one operation. On CPU the library's is a loop of some thirty."""
+    words = jax.random.bits(_philox(key), (count, 2), jnp.uint32)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
 def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
     """Standard normal draws from Philox, which on CPU is up to five times faster than Threefry."""
+    # Without the barrier, XLA may repeat the generator inside each operation that reads it.
+    return lax.optimization_barrier(jax.random.normal(_philox(key), shape, dtype))
+
+
+def _philox(key: PRNGKeyArray) -> PRNGKeyArray:
     words = jax.random.key_data(key)
     if words.shape != (2,):
         words = jax.random.bits(key, (2,), jnp.uint32)
-    return jax.random.normal(jax.random.wrap_key_data(words, impl="philox4x32"), shape, dtype)
+    return jax.random.wrap_key_data(words, impl="philox4x32")

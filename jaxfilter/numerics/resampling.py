@@ -39,7 +39,8 @@ def systematic_at(
 ) -> Int[Array, " n"]:
     """The particles under the points (j + offset) / n, in linear time."""
     log_weights = lax.stop_gradient(log_weights)
-    weights = jnp.exp(log_weights - log_weights.max())
+    top = log_weights.max()
+    weights = jnp.exp(log_weights - top)
     shares = weights * (n / weights.sum())
     # A float32 running sum stops resolving single shares near 10⁷. Sum whole parts and
     # fixed-point fractions as integers instead: a fraction that wraps around carries one.
@@ -49,8 +50,10 @@ def systematic_at(
     carried = phase + running_sum(fractions) < fractions
     counts = whole.astype(jnp.int32) + carried.astype(jnp.int32)
     starts = running_sum(counts) - counts
-    # Points that rounding leaves beyond the total fall to the last particle with offspring.
-    indices = jnp.where(counts > 0, jnp.arange(len(weights), dtype=jnp.int32), 0)
+    # Points that rounding leaves beyond the total fall to the last particle that is marked. The
+    # heaviest always is, in case no particle has offspring.
+    indices = jnp.where(
+        (counts > 0) | (log_weights == top), jnp.arange(len(weights), dtype=jnp.int32), 0
+    )
     marks = jnp.zeros(n, jnp.int32).at[starts].max(indices, mode="drop", indices_are_sorted=True)
-    heaviest = jnp.argmax(log_weights).astype(jnp.int32)
-    return jnp.where(counts.sum() > 0, running_max(marks), heaviest)
+    return running_max(marks)

@@ -44,7 +44,10 @@ def as_count(value: Any, name: str, minimum: int = 1) -> int:
 def as_length(value: Any, name: str) -> float:
     """`value` as a positive Python float, for step sizes that fix the length of a loop."""
     if is_traced(value):
-        raise TypeError(f"`{name}` sets a number of steps, so it cannot be traced or batched.")
+        raise TypeError(
+            f"`{name}` sets a number of steps, so it cannot be traced or batched. In a sweep, "
+            "name its axis in `static`."
+        )
     if not 0 < float(value) < float("inf"):
         raise ValueError(f"`{name}` must be positive and finite; got {value}.")
     return float(value)

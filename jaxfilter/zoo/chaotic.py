@@ -38,6 +38,7 @@ class _Lorenz96(eqx.Module):
 
     def __call__(self, x: Float[Array, " d"], t: Any, u: Any) -> Float[Array, " d"]:
         def drift(x: Array, t: Array) -> Array:
-            return (jnp.roll(x, -1) - jnp.roll(x, 2)) * jnp.roll(x, 1) - x + self.forcing
+            ring = jnp.concatenate([x[-2:], x, x[:1]])
+            return (ring[3:] - ring[:-3]) * ring[1:-2] - x + self.forcing
 
         return runge_kutta(drift, x, jnp.zeros_like(self.step), self.step)

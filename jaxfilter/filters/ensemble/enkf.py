@@ -7,7 +7,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ...distributions import Particles
@@ -16,7 +15,16 @@ from ...distributions.gaussian import log_density
 from ...models import Model, Row
 from ...models.observations import AbstractGaussianObservation
 from ...numerics.angles import wrap
-from ...numerics.linalg import diagonal, has_clear_pivots, identity_like, matmul, matvec
+from ...numerics.linalg import (
+    cross,
+    diagonal,
+    has_clear_pivots,
+    identity_like,
+    invert_lower,
+    matmul,
+    matvec,
+    safe_sqrt,
+)
 from ...numerics.random import normal, require_key
 from ...numerics.status import Status, first_failure, flag
 from ...numerics.trees import all_finite, as_count, as_float
@@ -94,7 +102,7 @@ class EnKF(AbstractFilter):
         )
         diagnostics = {
             "innovations": jnp.where(observed, innovation, jnp.nan),
-            "spread": jnp.sqrt(ensemble.var.mean()),
+            "spread": safe_sqrt(ensemble.var.mean()),
         }
         return ensemble, Info(term, status, diagnostics)
 
@@ -112,12 +120,12 @@ def _among_observations(
 ) -> Analysis:
     """Each member's shift, the log-likelihood and success, from deviations about the means."""
     count = len(states)
-    errors = _perturbations(noise.restrict(observed).noise(key, count), observed)
-    cov = matmul(forecasts.T, forecasts) / (count - 1) + noise.restrict(observed).dense()
+    # The gain ignores the components that are missing.
+    errors = noise.restrict(observed).noise(key, count)
+    cov = cross(forecasts, forecasts) / (count - 1) + noise.restrict(observed).dense()
     lower, whitener = _factorise(cov)
-    misfits = innovation[None, :] + errors - forecasts
-    weights = matmul(misfits, matmul(whitener.T, whitener))
-    shifts = matmul(weights, matmul(forecasts.T, states)) / (count - 1)
+    gain = matmul(cross(whitener, whitener), cross(forecasts, states)) / (count - 1)
+    shifts = _recentred(matmul(errors - forecasts, gain), matmul(innovation[None, :], gain)[0])
     log_det = -jnp.log(diagonal(lower)).sum()
     term = log_density(matvec(whitener, innovation), log_det, observed.sum().astype(cov.dtype))
     return shifts, term, has_clear_pivots(lower, cov)
@@ -135,14 +143,15 @@ def _among_members(
     scale = 1 / math.sqrt(len(states) - 1)
     whiten = noise.whitener(observed)
     forecasts, innovation = jax.vmap(whiten)(forecasts), whiten(innovation)
-    errors = _perturbations(normal(key, forecasts.shape, forecasts.dtype), observed)
+    errors = normal(key, forecasts.shape, forecasts.dtype)
     basis = scale * forecasts
-    precision = identity_like(basis) + matmul(basis, basis.T)
+    gram = matmul(basis, basis.T)
+    precision = identity_like(gram) + gram
     lower, root = _factorise(precision)
-    cov = matmul(root.T, root)
-    weights = matmul(matmul(innovation[None, :] + errors - forecasts, basis.T), cov)
-    # Two sums of squares, where the usual difference would cancel in float32.
+    cov = cross(root, root)
     fit = matvec(cov, matvec(basis, innovation))
+    weights = _recentred(matmul(matmul(errors, basis.T) - gram / scale, cov), fit)
+    # Two sums of squares, where the usual difference would cancel in float32.
     whitened = jnp.concatenate([innovation - matmul(fit[None, :], basis)[0], fit])
     log_det = whiten.log_det - jnp.log(diagonal(lower)).sum()
     term = log_density(whitened, log_det, observed.sum().astype(cov.dtype))
@@ -151,11 +160,12 @@ def _among_members(
 
 def _factorise(matrix: Float[Array, "k k"]) -> tuple[Float[Array, "k k"], Float[Array, "k k"]]:
     lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-    return lower, solve_triangular(lower, identity_like(lower), lower=True)
+    return lower, invert_lower(lower)
 
 
-def _perturbations(draws: Float[Array, "n m"], observed: Bool[Array, " m"]) -> Float[Array, "n m"]:
-    return jnp.where(observed[None, :], Particles(draws).deviations, 0)
+def _recentred(rows: Float[Array, "n k"], centre: Float[Array, " k"]) -> Float[Array, "n k"]:
+    """The update is linear, so centring its result centres the perturbations."""
+    return Particles(rows).deviations + centre[None, :]
 
 
 def _gaussian_observation(model: Model) -> AbstractGaussianObservation:

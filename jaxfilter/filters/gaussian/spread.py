@@ -20,6 +20,7 @@ from ...numerics.linalg import (
     matmul,
     matvec,
     sandwich,
+    short_sum,
     triangularise,
 )
 
@@ -62,7 +63,7 @@ def joint_root(spread: Spread, matrix: Float[Array, "m d"], noise: Spread) -> Fl
 def condition(spread: Spread, matrix: Float[Array, "m d"], noise: Spread) -> tuple[Spread, Gain]:
     """Observe H x plus noise."""
     posterior, gain, whitener, lost = _condition(spread, matrix, noise)
-    log_det = jnp.log(diagonal(whitener)).sum()
+    log_det = short_sum(jnp.log(diagonal(whitener)))
     # A root carries no derivative, whatever reverse mode makes of the rule below.
     posterior = Spread(lax.stop_gradient(posterior.root), posterior.cov)
     return posterior, Gain(gain, Whitener(whitener, log_det), lost > 0)
@@ -110,4 +111,4 @@ def _condition_jvp(primals: Any, tangents: Any) -> Any:
 
 
 def _row_norms(root: Float[Array, "n k"]) -> Float[Array, " n"]:
-    return jnp.sqrt(jnp.sum(root**2, axis=1))
+    return jnp.sqrt(short_sum(root**2))

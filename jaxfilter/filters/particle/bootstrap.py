@@ -15,10 +15,10 @@ from ...models import Model, Row
 from ...models.observations import AbstractGaussianObservation
 from ...numerics.derivatives import tangent_only
 from ...numerics.loops import any_in_batch, where_needed
-from ...numerics.random import require_key
+from ...numerics.random import require_key, split
 from ...numerics.resampling import systematic
 from ...numerics.status import Status, first_failure, flag
-from ...numerics.trees import all_finite, as_count, as_float, as_function, float_type, select
+from ...numerics.trees import all_finite, as_count, as_float, as_function, float_type
 from ..base import AbstractFilter, Info, Key
 
 
@@ -81,13 +81,12 @@ class ParticleFilter(AbstractFilter):
         return Categorical(jnp.zeros(carry.states, weights.dtype).at[carry.points].add(weights))
 
     def predict(self, model: Model, carry: Cloud, row: Row, key: Key = None) -> Cloud:
-        resample_key, move_key = jax.random.split(require_key(key, self))
+        resample_key, move_key = split(require_key(key, self))
         due = self._is_due(carry.ess)
-        kept = carry.points, carry.log_weights, carry.ess
         points, log_weights, ess = lax.cond(
             any_in_batch(due),
-            lambda: select(due, self._resample(resample_key, carry, due), kept),
-            lambda: kept,
+            lambda: self._resample(resample_key, carry, due),
+            lambda: (carry.points, carry.log_weights, carry.ess),
         )
         draw = model.dynamics.propagate(move_key, points, row)
         return Cloud(draw.points, _scored(log_weights, draw), ess, carry.angles, carry.states)
@@ -124,8 +123,9 @@ class ParticleFilter(AbstractFilter):
 
         arguments = lax.stop_gradient((self.resampling, key, cloud.log_weights))
         ancestors = where_needed(due, choose, arguments, jnp.arange(self.n, dtype=jnp.int32))
-        log_weights = tangent_only(cloud.log_weights[ancestors]) - math.log(self.n)
-        return cloud.points[ancestors], log_weights, jnp.full_like(cloud.ess, self.n)
+        even = tangent_only(cloud.log_weights[ancestors]) - math.log(self.n)
+        log_weights = jnp.where(due, even, cloud.log_weights)
+        return cloud.points[ancestors], log_weights, jnp.where(due, self.n, cloud.ess)
 
 
 def _scored(log_weights: Float[Array, " n"], draw: Draw) -> Float[Array, " n"]:
