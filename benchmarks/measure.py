@@ -1,0 +1,45 @@
+"""Time one library on one row, in a process of its own, and print the figures as JSON."""
+
+import importlib
+import importlib.metadata
+import json
+import os
+import resource
+import statistics
+import sys
+import time
+
+import numpy as np
+
+from .rows import ROWS, make_data
+
+_SECONDS, _FEWEST_CALLS, _MOST_CALLS = 2.0, 5, 200
+
+
+def measure(library, name, seed):
+    row = ROWS[name]
+    os.environ["JAX_ENABLE_X64"] = str(int(row.float64))
+    module = importlib.import_module(f"benchmarks.libraries.{library}")
+    call = getattr(module, row.kind)(row, make_data(row, seed))
+
+    def timed():
+        start = time.perf_counter()
+        answer = np.asarray(call())
+        return time.perf_counter() - start, answer
+
+    first, answer = timed()
+    times = []
+    while len(times) < _FEWEST_CALLS or (sum(times) < _SECONDS and len(times) < _MOST_CALLS):
+        times.append(timed()[0])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return {
+        "seconds": statistics.median(times),
+        "first_call": first,
+        "peak_mb": peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024),
+        "answer": answer.ravel().tolist(),
+        "version": importlib.metadata.version(library),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(sys.argv[1], sys.argv[2], int(sys.argv[3]))))
