@@ -1,0 +1,1 @@
+"""Sweeps, and the experiments that config files describe."""

@@ -1,0 +1,147 @@
+"""The two kinds of experiment: filtering a series, and solving a control problem."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import xarray as xr
+from jaxtyping import Array, PRNGKeyArray
+from matplotlib.figure import Figure
+
+from .. import control, plot
+from ..inference import Result, filter, simulate
+from ..metrics import relative_error, rmse
+from ..models import SDE, Increments, JumpProcess, LinearObservation, LinearSDE, Model
+from .builders import build
+from .config import Config
+from .tables import Observations, read_table
+
+Changes = dict[str, dict[str, Any]]
+
+
+class Outcome(NamedTuple):
+    """One run with the config's own settings."""
+
+    scores: dict[str, Any]
+    arrays: xr.Dataset
+    figures: dict[str, Figure]
+
+
+class FilterJob:
+    def __init__(self, config: Config) -> None:
+        assert config.model is not None
+        self.config, self.section = config, config.model
+        self.key = jax.random.key(config.seed)
+        self.model: Model = build(self.section, "model")
+        self.method = build(config.method, "filter")
+        if config.data is None:
+            self.truth, self.data = self._simulate(self.model, self.key)
+        else:
+            continuous = isinstance(self.model.dynamics, LinearSDE | SDE | JumpProcess)
+            self.truth, self.data = None, read_table(config.data, not continuous)
+
+    def run(self) -> Outcome:
+        result = self._filter(self.method, self.model, self.data, self.key, progress=True)
+        ys, ts, inputs = self.data
+        names = self.config.data.columns if self.config.data else None
+        arrays = xr.Dataset(
+            {
+                "observations": (["time", "observed"], np.asarray(ys)),
+                "mean": (["time", "component"], np.asarray(result.mean)),
+                "var": (["time", "component"], np.asarray(result.var)),
+                "log_likelihoods": ("time", np.asarray(result.log_likelihoods)),
+            },
+            {"time": np.arange(len(ys)) if ts is None else ts}
+            | ({"observed": names} if names else {}),
+        )
+        extras = {"truth": (self.truth, "component"), "probs": (result.probs, "state")}
+        extras |= {"inputs": (inputs, "input")}
+        extras |= {name: (values, f"{name}_dim_0") for name, values in result.diagnostics.items()}
+        for name, (values, dim) in extras.items():
+            if values is not None:
+                dims = ["time", dim, *(f"{name}_dim_{k}" for k in range(1, values.ndim - 1))]
+                arrays[name] = dims[: values.ndim], np.asarray(values)
+        shown = ys if _observes_state(self.model) else None
+        figure = plot.estimate(
+            result, ts=ts, ys=shown, truth=self.truth, labels=names if shown is not None else None
+        )
+        if self.config.data and self.config.data.time:
+            figure.axes[-1].set_xlabel(self.config.data.time, parse_math=False)
+        return Outcome(self._scores(result, self.truth), arrays, {"estimate": figure})
+
+    def trial(self, key: PRNGKeyArray, changes: Changes) -> dict[str, Array]:
+        model = build(self.section, "model", changes["model"])
+        method = build(self.config.method, "filter", changes["method"])
+        fresh = self.config.sweep is not None and self.config.sweep.fresh_data
+        truth, data = self._simulate(model, key) if fresh else (self.truth, self.data)
+        return self._scores(self._filter(method, model, data, key), truth)
+
+    def _simulate(self, model: Model, key: PRNGKeyArray) -> tuple[Any, Observations]:
+        plan, ts = self.config.simulate, None
+        assert plan is not None
+        if plan.step is not None:
+            ts = plan.step * (np.arange(plan.length) + isinstance(model.observation, Increments))
+        xs, ys = simulate(model, plan.length, ts=ts, t0=self.config.t0, key=key)
+        return xs.reshape(len(xs), -1), Observations(ys, ts)  # pyright: ignore[reportArgumentType]
+
+    def _filter(
+        self, method: Any, model: Model, data: Observations, key: Any, progress: bool = False
+    ) -> Result:
+        ys, ts, inputs = data
+        t0 = self.config.t0
+        return filter(method, model, ys, ts=ts, t0=t0, inputs=inputs, key=key, progress=progress)
+
+    def _scores(self, result: Result, truth: Any) -> dict[str, Array]:
+        scores = {"log_likelihood": result.log_likelihood}
+        if self.config.simulate is not None:
+            errors = rmse(result.mean, truth, angles=self.model.dynamics.angles)
+            scores["rmse"] = errors[self.config.simulate.burn_in :].mean()
+        return scores
+
+
+class ControlJob:
+    data = ()
+
+    def __init__(self, config: Config) -> None:
+        assert config.problem is not None
+        self.config, self.section = config, config.problem
+        self.problem = build(self.section, "problem")
+        self.method = build(config.method, "controller")
+
+    def run(self) -> Outcome:
+        found = control.solve(self.method, self.problem, key=jax.random.key(self.config.seed))
+        best = control.solve(control.Riccati(), self.problem)
+        errors = jax.vmap(relative_error, (0, None))(found.history["gain"], best.gain)
+        arrays = xr.Dataset(
+            {
+                "gain": (["input", "component"], np.asarray(found.gain)),
+                "gains": (["time", "input", "component"], np.asarray(found.gains)),
+                "riccati_gain": (["input", "component"], np.asarray(best.gain)),
+                "value_matrix": (["component", "other_component"], np.asarray(found.value_matrix)),
+                "gain_errors": ("step", np.asarray(errors)),
+                "calls": ("step", np.asarray(found.history["simulator_calls"])),
+            },
+            {"time": np.asarray(found.times)},
+        )
+        scores = {"gain_error": relative_error(found.gain, best.gain)}
+        figures = {"convergence": plot.convergence(found, best)} if found.simulator_calls else {}
+        return Outcome(scores | {"simulator_calls": found.simulator_calls}, arrays, figures)
+
+    def trial(self, key: PRNGKeyArray, changes: Changes) -> dict[str, Array]:
+        problem = build(self.section, "problem", changes["problem"])
+        method = build(self.config.method, "controller", changes["method"])
+        found, best = (
+            control.solve(method, problem, key=key),
+            control.solve(control.Riccati(), problem),
+        )
+        return {"gain_error": relative_error(found.gain, best.gain)}
+
+
+def _observes_state(model: Model) -> bool:
+    """Whether the observations are the leading components of the state, plus noise."""
+    observation = model.observation
+    if not isinstance(observation, LinearObservation) or callable(observation.matrix):
+        return False
+    matrix = np.asarray(observation.matrix)
+    plain = observation.offset is None and observation.input_matrix is None
+    return plain and bool(np.all(matrix == (np.eye(*matrix.shape) if matrix.ndim == 2 else 1)))

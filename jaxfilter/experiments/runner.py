@@ -1,0 +1,84 @@
+"""Running the experiment that a config describes."""
+
+import importlib.metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from .. import plot
+from . import store
+from .builders import find
+from .config import Config, Sweep
+from .jobs import ControlJob, FilterJob
+from .summaries import summarize
+from .sweeps import sweep
+
+
+def run_experiment(config: Config, name: str, out: Path | None, overwrite: bool) -> None:
+    """Run it once and then as a sweep, print the tables, and write the results and figures."""
+    job = FilterJob(config) if config.model else ControlJob(config)
+    kinds = ("model", "filter") if config.model else ("problem", "controller")
+    makers = map(find, (job.section, config.method), kinds)
+    identity = store.fingerprint(config, job.data, makers)
+    folder = store.choose_folder(out, name, identity, overwrite)
+
+    title = config.title or name
+    scores, results, figures = job.run()
+    print(f"\n{title}\n")
+    for label, score in scores.items():
+        results[label] = np.asarray(score)
+        shown = f"{score:,}" if isinstance(score, int) else f"{score:.6f}"
+        print(f"  {label:<16}{shown:>16}", flush=True)
+    if config.sweep is not None:
+        table = _run_sweep(job, config.sweep, config.seed)
+        results = results.merge(table.rename({name: f"sweep_{name}" for name in table.data_vars}))
+        for label in map(str, table.data_vars):
+            print(f"\n{label} over {config.sweep.repeats:,} repeats\n\n{_describe(table, label)}")
+            figures[f"sweep_{label}"] = plot.sweep(table, label)
+
+    results.attrs = {
+        "title": title,
+        "config": config.model_dump_json(exclude_none=True),
+        "fingerprint": identity,
+        **{f"{part}_version": importlib.metadata.version(part) for part in ("jaxfilter", "jax")},
+    }
+    written = [store.write_results(results, folder)]
+    for path in store.old_figures(folder):
+        path.unlink()
+    for label, figure in figures.items():
+        figure.suptitle(title, parse_math=False)
+        written.append(store.figure_path(folder, label))
+        figure.savefig(written[-1], dpi=130)
+    print("\nWrote", *written, sep="\n  ")
+
+
+def _run_sweep(job: FilterJob | ControlJob, plan: Sweep, seed: int) -> xr.Dataset:
+    parts = {"model": plan.model, "problem": plan.problem, "method": plan.method}
+    axes = {f"{part}_{name}": (part, name) for part, values in parts.items() for name in values}
+
+    def trial(key: Any, **point: Any) -> dict[str, Any]:
+        changes: dict[str, dict[str, Any]] = {part: {} for part in parts}
+        for axis, (part, name) in axes.items():
+            changes[part][name] = point[axis]
+        return job.trial(key, changes)
+
+    if unknown := set(plan.static) - {name for _, name in axes.values()}:
+        raise ValueError(f"sweep.static names {sorted(unknown)}, which the sweep does not vary.")
+    return sweep(
+        trial,
+        {axis: parts[part][name] for axis, (part, name) in axes.items()},
+        repeats=plan.repeats,
+        key=jax.random.key(seed),
+        static=[axis for axis, (_, name) in axes.items() if name in plan.static],
+        progress=True,
+    )
+
+
+def _describe(table: xr.Dataset, name: str) -> str:
+    summary = summarize(table)[name]
+    frame = summary.expand_dims(row=[0]).to_series().unstack("statistic")
+    frame = frame[summary["statistic"].values].reset_index().drop(columns="row")
+    return frame.astype({"failures": int}).to_string(index=False, float_format="{:.6g}".format)
