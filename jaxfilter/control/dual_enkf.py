@@ -74,6 +74,10 @@ class DualEnKF(AbstractController):
             return members - h * slopes - h / 2 * pull, kicks, slopes
 
         terminal_root = invert_lower(cholesky(problem.terminal))
+        if not finite:
+            # Any start leads to the same limit, so a singular one is replaced.
+            usable = all_finite(terminal_root)
+            terminal_root = jnp.where(usable, terminal_root, identity_like(terminal_root))
         members = normal(start_key, (self.n, size), dtype) @ terminal_root
         keys = row_keys(key, 0, steps)
         members, covs = checkpointed_scan(step, members, (times[:-2], keys[:-1]))

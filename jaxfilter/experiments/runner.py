@@ -27,6 +27,8 @@ def run_experiment(config: Config, name: str, out: Path | None, overwrite: bool)
 
     title = config.title or name
     scores, results, figures = job.run()
+    # Before the sweep, so that a folder which cannot be made costs little.
+    folder.mkdir(parents=True, exist_ok=True)
     print(f"\n{title}\n")
     for label, score in scores.items():
         results[label] = np.asarray(score)

@@ -38,7 +38,6 @@ def choose_folder(out: Path | None, name: str, identity: str, overwrite: bool) -
             f"{out} holds the results or figures of another experiment. Choose another --out, or "
             "pass --overwrite."
         )
-    out.mkdir(parents=True, exist_ok=True)
     return out
 
 

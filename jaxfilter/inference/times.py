@@ -147,8 +147,8 @@ class _Times(NamedTuple):
 
 
 def _as_numbers_or_dates(times: Any, name: str) -> np.ndarray:
-    # pandas gives zoned times in UTC through `values`.
-    array = np.asarray(getattr(times, "values", times))
+    # A zoned pandas type names its plain UTC form as `base`.
+    array = np.asarray(times, getattr(getattr(times, "dtype", None), "base", None))
     if array.dtype == object and all(isinstance(x, datetime.date) for x in array.flat):
         array = np.array([_in_utc(x) for x in array.flat], "datetime64[us]").reshape(array.shape)
     if array.dtype.kind not in "iufMm":

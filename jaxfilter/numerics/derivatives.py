@@ -9,32 +9,27 @@ import jax.numpy as jnp
 from jax.extend import core
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from .rules import with_rule
 from .trees import is_float
 
 
-@jax.custom_jvp
 def tangent_only(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """Zero, with the derivative of `x`. Free when nothing is differentiated."""
-    return jnp.zeros_like(x)
-
-
-tangent_only.defjvp(lambda primals, tangents: (tangent_only(*primals), *tangents))
+    return with_rule(jnp.zeros_like, lambda _, primals, tangents: tangents[0], x)
 
 
 def refuse_derivative(value: Array, sources: Any, message: str) -> Array:
     """`value`, except that differentiating any float leaf of `sources` raises `message`."""
+
+    def refuse(*_: Any) -> Array:
+        raise TypeError(message)
+
     floats = [leaf for leaf in jax.tree.leaves(sources) if is_float(leaf)]
-    return value + _guard(message, floats).astype(value.dtype) if floats else value
+    return value + with_rule(_zero, refuse, floats).astype(value.dtype) if floats else value
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _guard(message: str, sources: list[Array]) -> Array:
+def _zero(_: Any) -> Array:
     return jnp.zeros((), jnp.float32)
-
-
-@_guard.defjvp
-def _raise(message: str, primals: Any, tangents: Any) -> Any:
-    raise TypeError(message)
 
 
 class Inspection(NamedTuple):

@@ -6,7 +6,6 @@ form, which unlike a square root is smooth at deficient rank.
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
@@ -23,6 +22,7 @@ from ...numerics.linalg import (
     short_sum,
     triangularise,
 )
+from ...numerics.rules import with_rule
 
 
 class Spread(NamedTuple):
@@ -62,14 +62,13 @@ def joint_root(spread: Spread, matrix: Float[Array, "m d"], noise: Spread) -> Fl
 
 def condition(spread: Spread, matrix: Float[Array, "m d"], noise: Spread) -> tuple[Spread, Gain]:
     """Observe H x plus noise."""
-    posterior, gain, whitener, lost = _condition(spread, matrix, noise)
+    posterior, gain, whitener, lost = with_rule(_condition, _tangents, spread, matrix, noise)
     log_det = short_sum(jnp.log(diagonal(whitener)))
     # A root carries no derivative, whatever reverse mode makes of the rule below.
     posterior = Spread(lax.stop_gradient(posterior.root), posterior.cov)
     return posterior, Gain(gain, Whitener(whitener, log_det), lost > 0)
 
 
-@jax.custom_jvp
 def _condition(
     spread: Spread, matrix: Float[Array, "m d"], noise: Spread
 ) -> tuple[Spread, Float[Array, "d m"], Float[Array, "m m"], Float[Array, ""]]:
@@ -89,10 +88,9 @@ def _condition(
     return Spread(root, matmul(root, root.T)), gain, whitener, lost
 
 
-@_condition.defjvp
-def _condition_jvp(primals: Any, tangents: Any) -> Any:
+def _tangents(result: Any, primals: Any, tangents: Any) -> Any:
     (spread, h, _), (d_spread, d_h, d_noise) = primals, tangents
-    posterior, gain, whitener, lost = result = _condition(*primals)
+    posterior, gain, whitener, lost = result
     d_p, d_r = ((d + d.T) / 2 for d in (d_spread.cov, d_noise.cov))
     kept = identity_like(gain) - matmul(gain, h)
     precision = matmul(whitener.T, whitener)
@@ -107,7 +105,7 @@ def _condition_jvp(primals: Any, tangents: Any) -> Any:
     half = jnp.tri(len(h), dtype=h.dtype) - identity_like(h) / 2
     d_whitener = -matmul(half * relative, whitener)
     d_posterior = Spread(jnp.zeros_like(posterior.root), d_cov)
-    return result, (d_posterior, d_gain, d_whitener, jnp.zeros_like(lost))
+    return d_posterior, d_gain, d_whitener, jnp.zeros_like(lost)
 
 
 def _row_norms(root: Float[Array, "n k"]) -> Float[Array, " n"]:
