@@ -1,0 +1,164 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+from typer.testing import CliRunner
+
+import jaxfilter as jf
+from jaxfilter.cli import app
+from jaxfilter.experiments.config import Data
+from jaxfilter.experiments.tables import read_table
+
+CONFIGS = Path(__file__).parent.parent / "configs"
+NILE = CONFIGS / "nile.toml"
+CLEAN = "year,volume\n1871,1120.5\n1872,\n1873,963\n"
+
+
+@pytest.fixture(autouse=True)
+def _scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+def run(config, *options, settings=(), succeeds=True):
+    words = [word for setting in settings for word in ("--set", setting)]
+    result = CliRunner().invoke(app, ["run", str(config), *options, *words], catch_exceptions=False)
+    assert result.exit_code == (0 if succeeds else 1), result.output
+    return result.output
+
+
+def stored(name):
+    return xr.load_dataset(f"results/{name}/results.nc")
+
+
+def test_nile():
+    assert "-641.585578" in run(NILE)
+    results = stored("nile")
+    assert results["mean"].sel(time=1920).item() == pytest.approx(849.0706, abs=1e-4)
+    assert json.loads(results.attrs["config"])["model"]["noise_variance"] == 15099
+    assert Path("results/nile/estimate.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_users_file_and_settings():
+    Path("mine.csv").write_text("year,volume\n1,1\n2,\n3,2\n")
+    ones = [f"model.{name}_variance=1" for name in ("level", "noise", "prior")]
+    assert "-3.382261" in run(NILE, "--data", "mine.csv", settings=ones)
+
+
+def test_the_volatility_sweep_narrows_with_n():
+    run(CONFIGS / "stochastic_volatility.toml", settings=["sweep.method.n=[30, 480]"])
+    spread = stored("stochastic_volatility")["sweep_log_likelihood"].std("repeat")
+    assert 3 < spread[0] / spread[1] < 5.5
+
+
+def test_the_lorenz_config_scores_as_published():
+    run(CONFIGS / "lorenz96.toml", settings=["sweep.method.inflation=[1.06]", "sweep.repeats=3"])
+    assert stored("lorenz96")["sweep_rmse"].median() == pytest.approx(0.22, rel=0.05)
+
+
+def test_the_control_sweep_improves_with_n():
+    run(CONFIGS / "dual_enkf.toml", settings=["sweep.method.n=[100, 900]", "sweep.repeats=5"])
+    errors = stored("dual_enkf")["sweep_gain_error"].mean("repeat")
+    assert errors[1] < 0.08 < errors[0]
+
+
+def test_a_users_model_in_continuous_time_with_dates():
+    Path("project").mkdir()
+    Path("project/own_models.py").write_text(
+        "import jaxfilter as jf\n"
+        "def drifting(rate):\n"
+        "    return jf.Model(jf.Gaussian(0, 1), jf.LinearSDE(0, rate), jf.LinearObservation(1, 1))\n"
+    )
+    Path("project/data.csv").write_text("day,$y^$\n2024-02-28,1\n2024-03-01,2\n")
+    Path("project/own.toml").write_text(
+        'model = {name = "own_models:drifting", rate = 1.0}\nmethod.name = "Kalman"\n'
+        'data = {file = "data.csv", time = "day", columns = ["$y^$"]}\n'
+    )
+    assert "-3.382261" in run("project/own.toml")
+    assert stored("own")["time"][1] == np.datetime64("2024-03-01")
+
+
+def test_another_experiments_results_are_kept():
+    run(NILE)
+    run(NILE)
+    run(NILE, settings=["model.noise_variance=1"])
+    assert sorted(path.name for path in Path("results").iterdir()) == ["nile", "nile-2"]
+    assert "--overwrite" in run(NILE, "--out", "results/nile-2", succeeds=False)
+    assert stored("nile-2")["log_likelihood"] < -1000
+    run(NILE, "--out", "results/nile-2", "--overwrite")
+    xr.testing.assert_identical(stored("nile-2"), stored("nile"))
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("method.name=Kalmann", "Choose from EnKF, Kalman, ParticleFilter"),
+        ("model.level=1", "It takes: level_variance"),
+        ("model.name=absent:model", "Cannot load"),
+        ("model.noise_variance=-1", "INVALID_COVARIANCE"),
+        ("model.noise_variance=lots", "must be a number"),
+        ("data.colums=1", "data.colums"),
+        ("data.file=absent.csv", "absent.csv"),
+        ("seed", "key=value"),
+    ],
+)
+def test_mistakes_are_named(setting, words):
+    assert words in run(NILE, settings=[setting], succeeds=False)
+    assert not Path("results").exists()
+
+
+def read(content, **options):
+    Path("data.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    source = Data(**{"file": "data.csv", "time": "year", "columns": ["volume"]} | options)
+    return read_table(source, one_step_per_row=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (CLEAN.encode("utf-8-sig"), {}),
+        (CLEAN.replace("\n", "\r\n") + "\r\n,\r\n", {}),
+        (CLEAN.replace("\n", "\r"), {}),
+        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
+        (CLEAN.replace(",", ";").replace(".", ","), {"separator": ";", "decimal": ","}),
+        ('note, Volume ,YEAR\n"a, b", "1120.5",1871\n\n,NA,1872\n,963 ,1873', {}),
+    ],
+)
+def test_files_saved_in_other_ways(content, options):
+    ys, ts, _ = read(content, **options)
+    np.testing.assert_array_equal(ys[:, 0], [1120.5, np.nan, 963])
+    assert ts.tolist() == [1871, 1872, 1873]
+
+
+def test_without_times_a_blank_line_is_a_missing_observation():
+    np.testing.assert_array_equal(read("volume\n1\n\n2\n\n", time="").ys[:, 0], [1, np.nan, 2])
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("", "empty"),
+        ("year,volume\n", "no values"),
+        (CLEAN.encode("utf-16"), "data.encoding"),
+        (CLEAN.replace(",", ";"), "data.separator"),
+        (CLEAN.replace("1120.5", "1120,5"), "line 2"),
+        (CLEAN.replace("1120.5", '"1,120"'), "line 2: volume '1,120'"),
+        (CLEAN.replace("963", "inf"), "line 4"),
+        (CLEAN.replace("1873", "1870"), "Sort"),
+        (CLEAN.replace("1873", "1872"), "repeats"),
+        (CLEAN.replace("1873", "1875"), "skipped"),
+        (CLEAN.replace("1871", "01/02/1871"), "not a time"),
+        ("year,volume,volume\n1,2,3\n", "2 columns"),
+    ],
+)
+def test_faulty_files_are_named(content, words):
+    with pytest.raises(ValueError, match=f"data.csv: .*{words}"):
+        read(content)
+
+
+def test_the_estimate_figure_draws_the_band():
+    out = jf.filter(jf.Kalman(), jf.zoo.local_level(1, 1, 0, 1), [1.0, 1.0])
+    band = jf.plot.estimate(out).axes[0].collections[0].get_paths()[0].vertices[:, 1]
+    assert band.max() == pytest.approx(0.8 + 1.96 * np.sqrt(0.6))
