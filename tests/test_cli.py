@@ -69,7 +69,8 @@ def test_a_users_model_in_continuous_time_with_dates():
     Path("project/own_models.py").write_text(
         "import jaxfilter as jf\n"
         "def drifting(rate):\n"
-        "    return jf.Model(jf.Gaussian(0, 1), jf.LinearSDE(0, rate), jf.LinearObservation(1, 1))\n"
+        "    walk = jf.LinearSDE(0, rate)\n"
+        "    return jf.Model(jf.Gaussian(0, 1), walk, jf.LinearObservation(1, 1))\n"
     )
     Path("project/data.csv").write_text("day,$y^$\n2024-02-28,1\n2024-03-01,2\n")
     Path("project/own.toml").write_text(

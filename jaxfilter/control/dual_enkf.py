@@ -55,7 +55,7 @@ class DualEnKF(AbstractController):
         self.duration = as_length(duration, "duration")
 
     def schedule(self, problem: Problem, key: PRNGKeyArray | None) -> Schedule:
-        start_key, key = jax.random.split(require_key(key, self))
+        start_key, steps_key = jax.random.split(require_key(key, self))
         size, width, dtype = len(problem.Q), len(problem.R), problem.Q.dtype
         finite, span = problem.horizon is not None, problem.horizon or self.duration
         steps = max(math.ceil(span / self.dt - 1e-6), 1)
@@ -79,7 +79,7 @@ class DualEnKF(AbstractController):
             usable = all_finite(terminal_root)
             terminal_root = jnp.where(usable, terminal_root, identity_like(terminal_root))
         members = normal(start_key, (self.n, size), dtype) @ terminal_root
-        keys = row_keys(key, 0, steps)
+        keys = row_keys(steps_key, 0, steps)
         members, covs = checkpointed_scan(step, members, (times[:-2], keys[:-1]))
         last, kicks, slopes = move(members, times[-2], keys[-1])
         covs = jnp.concatenate([covs, _covariance(members)[None], _covariance(last)[None]])

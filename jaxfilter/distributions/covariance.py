@@ -37,7 +37,9 @@ def densify(matrix: Float[Array, "..."], size: int) -> Float[Array, "d k"]:
 
 
 class AbstractCovariance(eqx.Module):
-    variances: eqx.AbstractVar[Float[Array, "..."]]
+    @property
+    @abc.abstractmethod
+    def variances(self) -> Float[Array, "..."]: ...
 
     @abc.abstractmethod
     def dense(self) -> Float[Array, "*batch d d"]: ...
@@ -86,7 +88,11 @@ class AbstractCovariance(eqx.Module):
 
 
 class Diagonal(AbstractCovariance):
-    variances: Float[Array, "..."]
+    entries: Float[Array, "..."]
+
+    @property
+    def variances(self) -> Float[Array, "..."]:
+        return self.entries
 
     def dense(self) -> Float[Array, "*batch d d"]:
         return jnp.vectorize(jnp.diag, signature="(d)->(d,d)")(jnp.atleast_1d(self.variances))

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from ..numerics.derivatives import inspect_sampler, refuse_derivative, tangent_only
+from ..numerics.random import Keys
 from ..numerics.status import Status
 from ..numerics.trees import Static, is_float, take
 from .base import Draw
@@ -20,7 +21,7 @@ def draw_each(
     sample: Callable[..., Array],
     log_prob: Callable[..., Array] | None,
     reparameterised: bool | None,
-    keys: PRNGKeyArray,
+    keys: Keys,
     *given: Array,
 ) -> Draw:
     """Map `sample(key, *given)` over the leading axis, in a way that differentiates correctly."""

@@ -29,7 +29,7 @@ class Data(_Section):
     columns: list[str] = Field(min_length=1)
     time: str = ""
     inputs: list[str] = []
-    separator: str = Field(",", min_length=1, max_length=1)
+    separator: str = Field(default=",", min_length=1, max_length=1)
     decimal: Literal[".", ","] = "."
     encoding: str = "utf-8-sig"
     uneven: bool = False
@@ -37,12 +37,12 @@ class Data(_Section):
 
 class Simulate(_Section):
     length: int = Field(ge=1)
-    step: float | None = Field(None, gt=0)
-    burn_in: int = Field(0, ge=0)
+    step: float | None = Field(default=None, gt=0)
+    burn_in: int = Field(default=0, ge=0)
 
 
 class Sweep(_Section):
-    repeats: int = Field(1, ge=1)
+    repeats: int = Field(default=1, ge=1)
     model: dict[str, list[Any]] = {}
     method: dict[str, list[Any]] = {}
     problem: dict[str, list[Any]] = {}
@@ -52,7 +52,7 @@ class Sweep(_Section):
 
 class Config(_Section):
     title: str = ""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     precision: Literal["float32", "float64"] = "float64"
     t0: float | None = None
     method: Named

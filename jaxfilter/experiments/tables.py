@@ -65,8 +65,8 @@ def _read_cells(path: str, source: Data) -> pd.DataFrame:
     cells = cells.fillna("").map(str.strip).set_axis(cells.index + 1)
     cells = cells.iloc[1:].set_axis(cells.iloc[0].tolist(), axis=1)
     # Without times, a blank line inside the series is a missing observation.
-    filled = np.asarray(cells != "").any(axis=1)
-    return cells.loc[filled if source.time else np.logical_or.accumulate(filled[::-1])[::-1]]
+    filled = np.flatnonzero((cells != "").any(axis=1))
+    return cells.iloc[filled] if source.time else cells.iloc[: filled.max(initial=-1) + 1]
 
 
 def _column(cells: pd.DataFrame, name: str) -> pd.Series:
@@ -112,7 +112,7 @@ def _times(cells: pd.DataFrame, source: Data, one_step_per_row: bool) -> np.ndar
         times = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True)
         times = times.dt.tz_localize(None)
     _refuse(times.isna(), text, "is not a time. Use all numbers, or all dates like 2020-12-31")
-    ts = times.to_numpy()
+    ts = np.asarray(times)
     gaps = np.diff(ts).astype(float)
     _refuse(np.r_[False, gaps < 0], text, "is earlier than the time before it. Sort the rows")
     if one_step_per_row and not source.uneven and len(gaps):

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ..models import Model, Row
 from ..numerics.loops import branch, checkpointed_scan
-from ..numerics.random import split
+from ..numerics.random import Keys, split
 from ..numerics.status import Status
 
 Key = PRNGKeyArray | None
@@ -77,7 +77,7 @@ class AbstractFilter(eqx.Module):
         return model
 
     def run(
-        self, model: Model, carry: Any, rows: Row, keys: Key, record: Recorder
+        self, model: Model, carry: Any, rows: Row, keys: Keys | None, record: Recorder
     ) -> tuple[Any, tuple[Any, Info]]:
         """Take in a block of rows. Return the last carry, and each `record(carry)` and info."""
 

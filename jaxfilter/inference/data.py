@@ -76,7 +76,7 @@ def _as_array(values: Any, name: str) -> Any:
     if is_traced(values):
         return jnp.asarray(values)
     if np.ma.isMaskedArray(values):
-        values = values.astype(np.result_type(values, np.float32)).filled(np.nan)
+        values = np.ma.filled(values.astype(np.result_type(values, np.float32)), np.nan)
     try:
         array = np.asarray(values)
         if array.dtype == object:

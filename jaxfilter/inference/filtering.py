@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from ..filters import AbstractFilter, Info
-from ..filters.base import Key
 from ..models import Model, Row
 from ..numerics.loops import checkpointed_scan, join_blocks, split_into_blocks
-from ..numerics.random import Stream, row_keys, stream
+from ..numerics.random import Keys, Stream, row_keys, stream
 from ..numerics.status import Status, first_failure, flag, poison, raise_if_failed
 from ..numerics.trees import cast, compiled, concatenate, is_traced, take
 from .data import Data, build_rows, read_data
@@ -180,7 +179,7 @@ def _is_broken(records: dict[str, Any]) -> Bool[Array, "..."]:
     return jnp.any(~jnp.isfinite(records["mean"]) | jnp.isnan(records["var"]), axis=-1)
 
 
-def _run(job: _Job, carry: Any, rows: Row, keys: Key) -> tuple[Any, dict[str, Any], Info]:
+def _run(job: _Job, carry: Any, rows: Row, keys: Keys | None) -> tuple[Any, dict[str, Any], Info]:
     length, every = len(rows.y), job.save.every
 
     def record(carry: Any) -> dict[str, Any]:
@@ -190,7 +189,7 @@ def _run(job: _Job, carry: Any, rows: Row, keys: Key) -> tuple[Any, dict[str, An
         carry, (records, infos) = job.method.run(job.prepared, carry, rows, keys, record)
         return carry, records, infos
 
-    def run_group(carry: Any, group: tuple[Row, Key]) -> tuple[Any, tuple[Any, Info]]:
+    def run_group(carry: Any, group: tuple[Row, Keys | None]) -> tuple[Any, tuple[Any, Info]]:
         carry, (_, infos) = job.method.run(job.prepared, carry, *group, lambda _: None)
         return carry, (record(carry), infos)
 

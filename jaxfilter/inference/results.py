@@ -57,10 +57,10 @@ class State(eqx.Module):
 
     carry: Any
     key: PRNGKeyArray | None
-    rows: Int[Array, ""]
+    rows: Int[Array, "*batch"]
     time: Instant
-    status: Int[Array, ""]
-    failed_at: Int[Array, ""]
+    status: Int[Array, "*batch"]
+    failed_at: Int[Array, "*batch"]
 
     @property
     def t(self) -> Array:
@@ -90,18 +90,18 @@ class Result(eqx.Module):
     cov: Float[Array, "*saved d d"] | None
     beliefs: Any
     saved: Any
-    log_likelihood: Float[Array, ""]
-    log_likelihoods: Float[Array, " time"]
+    log_likelihood: Float[Array, "*batch"]
+    log_likelihoods: Float[Array, "*batch time"]
     diagnostics: dict[str, Any]
     state: State
 
     @property
-    def status(self) -> Int[Array, ""]:
+    def status(self) -> Int[Array, "*batch"]:
         """The `Status` code of the first failure; 0 on success."""
         return self.state.status
 
     @property
-    def failed_at(self) -> Int[Array, ""]:
+    def failed_at(self) -> Int[Array, "*batch"]:
         """The row of the first failure, counted from the first call; -1 on success."""
         return self.state.failed_at
 

@@ -46,9 +46,11 @@ def simulate(
     """
     if ts is None and np.ndim(length) > 0:
         length, ts = None, length
-    if length is None and (ts is None or np.ndim(ts) == 0):
-        raise TypeError("`simulate` needs a length, or a vector of times `ts`.")
-    length = as_count(len(ts) if length is None else length, "length")
+    if length is None:
+        if ts is None or np.ndim(ts) != 1:
+            raise TypeError("`simulate` needs a length, or a vector of times `ts`.")
+        length = len(ts)
+    length = as_count(length, "length")
     xs, ys, status, row = _simulate(*read_data(model, Unobserved(length), ts, t0, inputs), key)
     if throw:
         raise_if_failed(status, row)

@@ -18,7 +18,7 @@ from ..numerics.linalg import safe_sqrt
 from ..numerics.loops import repeat
 from ..numerics.random import normal
 from ..numerics.status import Status, flag, poison
-from ..numerics.trees import as_count, as_float, as_function, as_length
+from ..numerics.trees import as_count, as_float, as_function, as_length, is_traced
 from .coefficients import Coefficient, as_optional, check_matrix, evaluate
 from .dynamics import AbstractDynamics
 from .row import Row
@@ -83,7 +83,7 @@ class SDE(AbstractDynamics):
 
     def propagate(self, key: PRNGKeyArray, points: Shaped[Array, "n ..."], row: Row) -> Draw:
         if self.max_steps is None:
-            gap = None if isinstance(row.dt, jax.core.Tracer) else float(row.dt)  # pyright: ignore[reportAttributeAccessIssue]
+            gap = None if is_traced(row.dt) else float(row.dt)
             return self.for_gaps(gap).propagate(key, points, row)
         count = self._count(row)
         h = row.dt / count.astype(row.dt.dtype)

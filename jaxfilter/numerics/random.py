@@ -6,7 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Key, PRNGKeyArray
+
+Keys = Key[Array, " count"]
 
 
 class Stream(enum.IntEnum):
@@ -40,13 +42,13 @@ def stream(key: Any, tag: Stream) -> PRNGKeyArray:
     return jax.random.fold_in(as_key(key), int(tag))
 
 
-def row_keys(key: PRNGKeyArray, first: Any, count: int) -> PRNGKeyArray:
+def row_keys(key: PRNGKeyArray, first: Any, count: int) -> Keys:
     """A key for each row, by its place in the whole series, so that chunking changes nothing."""
     indices = first + jnp.arange(count, dtype=jnp.int32)
     return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
 
 
-def split(key: PRNGKeyArray, count: int = 2) -> PRNGKeyArray:
+def split(key: PRNGKeyArray, count: int = 2) -> Keys:
     """`jax.random.split` as one operation. On CPU the library's is a loop of some thirty."""
     words = jax.random.bits(_philox(key), (count, 2), jnp.uint32)
     return jax.random.wrap_key_data(words, impl="threefry2x32")

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -12,7 +12,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 Tree = TypeVar("Tree")
-Arguments = ParamSpec("Arguments")
 
 
 def as_float(value: Any, name: str, *, scalar: bool = False) -> Float[Array, "..."]:
@@ -109,7 +108,7 @@ def all_finite(tree: Any) -> Bool[Array, ""]:
     return functools.reduce(operator.and_, checks, jnp.array(True))
 
 
-def compiled(fn: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]:
+def compiled(fn: Callable[..., Tree]) -> Callable[..., Tree]:
     """Jit `fn` at full product precision, tracing arrays and floats and holding the rest static."""
 
     @eqx.filter_jit
@@ -118,7 +117,7 @@ def compiled(fn: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]:
             return fn(*args, **kwargs)
 
     @functools.wraps(fn)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tree:
+    def call(*args: Any, **kwargs: Any) -> Tree:
         traced = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, (args, kwargs))
         return jitted(*traced)
 

@@ -7,6 +7,7 @@ from ...distributions.covariance import Dense, Diffuse
 from ...models import Model, Row
 from ...models.linear import AbstractLinearDynamics
 from ...models.observations import is_linear
+from ...numerics.random import Keys
 from ...numerics.trees import cast, float_type
 from ..base import AbstractFilter, Info, Key, Recorder
 from . import recursion
@@ -57,7 +58,7 @@ class Kalman(AbstractFilter):
         return self.update(model, recursion.predict(model, carry, move), row)
 
     def run(
-        self, model: Model, carry: Moments, rows: Row, keys: Key, record: Recorder
+        self, model: Model, carry: Moments, rows: Row, keys: Keys | None, record: Recorder
     ) -> tuple[Moments, tuple[Any, Info]]:
         if can_settle(model, rows):
             return run_in_blocks(model, carry, rows, record)

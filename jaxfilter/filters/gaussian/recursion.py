@@ -46,11 +46,15 @@ def move_if_due(model: Model, row: Row, size: int) -> Move:
     move, dynamics = move_into(model, row, size), model.dynamics
     silence = Spread(*map(jnp.zeros_like, move.noise))
     stay = Move(identity_like(move.matrix), jnp.zeros_like(move.shift), silence)
-    plain = isinstance(dynamics, LinearDynamics) and dynamics.input_matrix is None
-    if plain and not any(map(callable, (dynamics.matrix, dynamics.noise, dynamics.offset))):
+    if isinstance(dynamics, LinearDynamics) and _is_plain(dynamics):
         return select(row.transition, move, stay)
     # Functions and inputs may be undefined here, and selecting would leak that into gradients.
     return branch(row.transition, lambda: move_into(model, row, size), lambda: stay)
+
+
+def _is_plain(dynamics: LinearDynamics) -> bool:
+    coefficients = dynamics.matrix, dynamics.noise, dynamics.offset
+    return dynamics.input_matrix is None and not any(map(callable, coefficients))
 
 
 def predict(model: Model, moments: Moments, move: Move) -> Moments:

@@ -80,11 +80,10 @@ def _pad(rows: Row, count: int) -> Row:
     def repeat_last(values: Array) -> Array:
         return jnp.concatenate([values, jnp.repeat(values[-1:], count, axis=0)])
 
-    return Row(
-        jnp.pad(rows.y, ((0, count), (0, 0)), constant_values=jnp.nan),
-        *jax.tree.map(repeat_last, (rows.t_prev, rows.t, rows.dt, rows.u)),
-        jnp.pad(jnp.broadcast_to(rows.transition, rows.dt.shape), (0, count)),
-    )
+    t_prev, t, dt, u = jax.tree.map(repeat_last, (rows.t_prev, rows.t, rows.dt, rows.u))
+    y = jnp.pad(rows.y, ((0, count), (0, 0)), constant_values=jnp.nan)
+    transition = jnp.pad(jnp.broadcast_to(rows.transition, rows.dt.shape), (0, count))
+    return Row(y, t_prev, t, dt, u, transition)
 
 
 def _run_exact(

@@ -1,0 +1,36 @@
+# Each target sets up what it needs in .venv, from Python 3.11 or later.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test test-full lint bench
+
+run: .venv/has-core
+	$(BIN)/jaxfilter run configs/nile.toml
+	$(BIN)/jaxfilter run configs/stochastic_volatility.toml
+
+test: .venv/has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+# The heavy checks, and the contract again with every shape annotation enforced.
+test-full: .venv/has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m heavy
+	$(BIN)/pytest -q -n auto --maxprocesses 8 tests/test_contract.py \
+		--jaxtyping-packages=jaxfilter,beartype.beartype
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright --pythonpath $(BIN)/python
+	$(BIN)/lint-imports
+
+bench: .venv/has-core
+	$(BIN)/python -m benchmarks $(ROWS)
+
+.venv/has-core: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/has-%: .venv/has-core
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
