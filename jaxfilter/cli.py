@@ -36,6 +36,8 @@ def run(
     debug: Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")] = False,
 ) -> None:
     """Run an experiment: print its results, and write figures and a netCDF file."""
+    # A title that the terminal cannot encode must not cost the results.
+    sys.stdout.reconfigure(errors="replace")  # pyright: ignore[reportAttributeAccessIssue]
     try:
         experiment = read_config(config, settings or (), data)
         # Imported here so that --help and a faulty config need not wait for pandas and matplotlib.

@@ -150,6 +150,16 @@ class TestFilter:
         for short, long in zip(both(THETA, GAPPY), both(THETA, padded), strict=True):
             assert_allclose(short, long, rtol=1e-10)
 
+    def test_a_blank_input_on_an_empty_row_changes_nothing(self, entry):
+        def total(scale, u):
+            observation = jf.LinearObservation(lambda t, u: scale * u, 1.0, input_matrix=scale)
+            model = jf.Model(jf.Gaussian(scale, 1), jf.LinearDynamics(1, 1), observation)
+            ys, inputs = [1, np.nan, 2], [1, u, 2]
+            return jf.filter(entry.method, model, ys, inputs=inputs, key=KEYS[0]).log_likelihood
+
+        slope = jax.jit(jax.grad(total))
+        assert_allclose(slope(0.5, np.nan), slope(0.5, 3.0))
+
     @pytest.mark.parametrize("cuts", [[4], list(range(1, 9))], ids=["chunks", "rows"])
     def test_streaming_equals_one_call(self, entry, cuts):
         parts, state = [], None

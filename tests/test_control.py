@@ -134,3 +134,18 @@ def test_dual_enkf_failures_are_named(key):
 def test_an_infinite_horizon_does_not_need_a_definite_terminal(key):
     found = solve(DualEnKF(100), chain(2, terminal=0.0), key=key)
     assert_allclose(found.gain, solve(DualEnKF(100), chain(2), key=key).gain)
+
+
+@pytest.mark.parametrize("horizon", [None, 2.0])
+@pytest.mark.parametrize(("x64", "unit", "tolerance"), [(True, 1e6, 1e-9), (False, 1e3, 2e-3)])
+def test_riccati_does_not_depend_on_the_units_of_each_state(horizon, x64, unit, tolerance):
+    units = np.array([1, unit, 1, 1 / unit])
+    for seed in range(10):
+        A, B = noise_data(seed, 4, 4), noise_data(seed + 1, 4, 2)
+        expected = solve(Riccati(), Problem.linear(A, B, 1.0, 1.0, horizon=horizon)).gain
+        with jax.enable_x64(x64):
+            A, B, cost = units[:, None] * A / units, units[:, None] * B, units**-2
+            found = solve(
+                Riccati(), Problem.linear(A, B, cost, 1.0, terminal=cost, horizon=horizon)
+            )
+        assert relative_error(np.asarray(found.gain) * units, expected) < tolerance

@@ -55,7 +55,7 @@ def test_roots_reproduce_a_covariance_of_any_rank_and_units(seed, size, rank):
     factor = units[:, None] * noise_data(seed, size, 12) * (np.arange(12) < rank)
     cov = factor @ factor.T
     scale = np.sqrt(np.outer(np.diag(cov), np.diag(cov)))
-    for root in (_psd_root(cov), _triangularise(factor)):
+    for root in (_psd_root(cov), _triangularise(factor)[0]):
         assert_allclose(root @ root.T / scale, cov / scale, atol=1e-12)
 
 

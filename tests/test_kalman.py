@@ -176,3 +176,45 @@ def test_an_observation_without_density_is_named(H):
     model = jf.Model(jf.Gaussian(0, 2), jf.LinearDynamics(1, 0), jf.LinearObservation(H, 0))
     with pytest.raises(jf.FilterError, match="SINGULAR_OBSERVATION"):
         kalman(model, np.ones((3, len(H))))
+
+
+def test_float32_gradients_survive_a_vague_prior():
+    ys = np.arange(20.0) + 0.1 * noise_data(0, 20, 1)[:, 0]
+
+    def total(F, H):
+        dynamics, observation = jf.LinearDynamics(F, 1e-4), jf.LinearObservation(H, 0.01)
+        return kalman(jf.Model(jf.Gaussian([0, 0], 1e6), dynamics, observation), ys).log_likelihood
+
+    arguments = np.array([[1.0, 1.0], [0.0, 1.0]]), np.array([[1.0, 0.0]])
+    exact = jax.grad(total, (0, 1))(*arguments)
+    with jax.enable_x64(False):
+        single = jax.grad(total, (0, 1))(*arguments)
+    for found, expected in zip(single, exact, strict=True):
+        assert_allclose(found, expected, rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize("x64", [True, False])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_direction_that_is_never_seen_stays_diffuse(x64, seed):
+    # In rotated coordinates, the last component decays and reaches no observation.
+    turn, ys = np.linalg.qr(noise_data(seed, 3, 3))[0], noise_data(seed, 300, 1)
+    F, H = np.array([[1.0, 1, 0], [0, 1, 0], [0.3, 0.2, 0.5]]), np.array([[1.0, 0, 0]])
+
+    def run(F, H):
+        parts = jf.LinearDynamics(F, 1.0), jf.LinearObservation(H, 1.0)
+        return kalman(jf.Model(jf.Gaussian.diffuse(len(F)), *parts), ys)
+
+    expected = run(F[:2, :2], H[:, :2]).log_likelihoods
+    with jax.enable_x64(x64):
+        out = run(turn @ F @ turn.T, H @ turn.T)
+    assert_allclose(out.log_likelihoods, expected, atol=1e-10 if x64 else 1e-4)
+    assert np.isinf(out.var).all()
+
+
+def test_a_diffuse_regression_on_calendar_years_in_float32(float32):
+    design = np.c_[np.ones(60), 2000 + np.arange(60) / 365].astype(np.float32)
+    ys = 0.1 * np.arange(60) + noise_data(0, 60, 1)[:, 0]
+    observation = jf.LinearObservation(lambda t, u: u[None], 1.0)
+    model = jf.Model(jf.Gaussian.diffuse(2), jf.LinearDynamics(1, 0), observation)
+    slope = np.polyfit(design[:, 1].astype(float), ys, 1)[0]
+    assert kalman(model, ys, inputs=design).mean[-1, 1] == pytest.approx(slope, rel=0.02)

@@ -165,11 +165,13 @@ def test_an_empty_row_in_one_batch_member_leaves_gradients_finite(key):
 
 
 def test_particles_of_zero_weight_may_leave_the_domain(key):
-    observation = jf.Likelihood(lambda y, x, t, u: jnp.where(x[0] > 0, 0.0, -jnp.inf))
-    dynamics = jf.NonlinearDynamics(lambda x, t, u: jnp.sqrt(x))
-    model = jf.Model(jf.Particles([-1.0, 16.0, 16.0, 16.0]), dynamics, observation)
-    out = jf.filter(jf.ParticleFilter(4), model, [0, 0, 0], key=key)
-    assert_allclose(out.mean[:, 0], [16, 4, 2])
+    def last_mean(scale):
+        observation = jf.Likelihood(lambda y, x, t, u: jnp.where(x[0] > 0, 0.0, -jnp.inf))
+        dynamics = jf.NonlinearDynamics(lambda x, t, u: scale * jnp.sqrt(x))
+        model = jf.Model(jf.Particles([-1.0, 16.0, 16.0, 16.0]), dynamics, observation)
+        return jf.filter(jf.ParticleFilter(4), model, [0, 0, 0], key=key).mean[-1, 0]
+
+    assert_allclose(jax.value_and_grad(last_mean)(1.0), [2, 3])
 
 
 def test_zero_weights_and_bad_settings_are_named(key):

@@ -149,3 +149,27 @@ def test_increments_start_at_zero_and_need_an_interval():
     assert_allclose(kalman(model, YS).var, kalman(model, YS, ts=[1, 2, 3, 4, 5], t0=0).var)
     with pytest.raises(jf.FilterError, match="EMPTY_INTERVAL at row 0"):
         kalman(model, YS, ts=np.arange(5))
+
+
+def test_clock_sized_times_keep_their_gaps_however_they_are_given(float32):
+    model, steps = jf.zoo.constant_velocity(1), 10 * np.arange(1, 6)
+    expected = kalman(model, YS, ts=steps, t0=0).var
+    first = kalman(model, YS[:2], ts=10**9 + steps[:2], t0=1e9)
+    assert_allclose(
+        kalman(model, YS[2:], ts=10**9 + steps[2:], state=first.state).var, expected[2:]
+    )
+    traced = jax.jit(lambda ts: kalman(model, YS, ts=ts, t0=1_700_000_000).var)
+    assert_allclose(traced(1_700_000_000 + steps), expected, rtol=1e-6)
+
+    state = kalman(model, YS[:1], ts=[1.7e9 + 0.5]).state
+    state = kalman(model, YS[1:3], state=state).state
+    last = kalman(model, YS[3:], ts=1.7e9 + np.array([3.5, 4.5]), state=state)
+    assert_allclose(last.var, kalman(model, YS).var[3:], rtol=1e-6)
+
+
+def test_times_that_float32_has_already_blurred_are_refused(float32):
+    ts, model = 1.7e9 + 10.0 * np.arange(5), ornstein_uhlenbeck()
+    assert jax.jit(lambda ts: kalman(model, YS, ts=ts).status)(ts) == jf.Status.LOW_PRECISION
+    with pytest.raises(jf.FilterError, match="LOW_PRECISION"):
+        kalman(model, YS, ts=jnp.asarray(ts))
+    assert kalman(random_walk(), YS, ts=jnp.asarray(ts)).status == 0

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from ..distributions import Particles
 from ..numerics.linalg import cholesky, identity_like, invert_lower, symmetrise
 from ..numerics.loops import checkpointed_scan
 from ..numerics.random import normal, require_key, row_keys
@@ -65,12 +66,12 @@ class DualEnKF(AbstractController):
         kick_root = invert_lower(cholesky(problem.R)) / math.sqrt(h)
 
         def step(members: Array, inputs: tuple[Array, PRNGKeyArray]) -> tuple[Array, Array]:
-            return move(members, *inputs)[0], _covariance(members)
+            return move(members, *inputs)[0], Particles(members).cov
 
         def move(members: Array, t: Array, key: PRNGKeyArray) -> tuple[Array, Array, Array]:
             kicks = normal(key, (self.n, width), dtype) @ kick_root
             slopes = jax.vmap(problem.field, (0, None, 0))(members, t, kicks)
-            pull = (members + members.mean(0, keepdims=True)) @ (problem.Q @ _covariance(members))
+            pull = (members + members.mean(0, keepdims=True)) @ (problem.Q @ Particles(members).cov)
             return members - h * slopes - h / 2 * pull, kicks, slopes
 
         terminal_root = invert_lower(cholesky(problem.terminal))
@@ -82,7 +83,7 @@ class DualEnKF(AbstractController):
         keys = row_keys(steps_key, 0, steps)
         members, covs = checkpointed_scan(step, members, (times[:-2], keys[:-1]))
         last, kicks, slopes = move(members, times[-2], keys[-1])
-        covs = jnp.concatenate([covs, _covariance(members)[None], _covariance(last)[None]])
+        covs = jnp.concatenate([covs, Particles(members).cov[None], Particles(last).cov[None]])
         values = jax.vmap(_inverse)(covs)
 
         probes = jax.vmap(lambda t: _probe(problem, t))(times if finite else times[:1])
@@ -117,11 +118,6 @@ class DualEnKF(AbstractController):
             warnings.warn(message, stacklevel=2)
 
 
-def _covariance(members: Float[Array, "n d"]) -> Float[Array, "d d"]:
-    centred = members - members.mean(0, keepdims=True)
-    return centred.T @ centred / (len(members) - 1)
-
-
 def _inverse(cov: Float[Array, "d d"]) -> Float[Array, "d d"]:
     return symmetrise(cho_solve((cholesky(cov), True), identity_like(cov)))
 
@@ -137,4 +133,4 @@ def _probe(problem: Problem, t: Array) -> Float[Array, "d m"]:
 def _fit(members: Float[Array, "n d"], slopes: Float[Array, "n d"]) -> Float[Array, "d d"]:
     """The regression estimate of A."""
     centred = members - members.mean(0, keepdims=True)
-    return slopes.T @ centred @ _inverse(_covariance(members)) / (len(members) - 1)
+    return slopes.T @ centred @ _inverse(Particles(members).cov) / (len(members) - 1)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from .. import control, plot
 from ..inference import Result, filter, simulate
 from ..metrics import relative_error, rmse
-from ..models import SDE, Increments, JumpProcess, LinearObservation, LinearSDE, Model
+from ..models import Increments, LinearObservation, Model
 from .builders import build
 from .config import Config
 from .tables import Observations, read_table
@@ -37,8 +37,7 @@ class FilterJob:
         if config.data is None:
             self.truth, self.data = self._simulate(self.model, self.key)
         else:
-            continuous = isinstance(self.model.dynamics, LinearSDE | SDE | JumpProcess)
-            self.truth, self.data = None, read_table(config.data, not continuous)
+            self.truth, self.data = None, read_table(config.data, not self.model.uses_gaps)
 
     def run(self) -> Outcome:
         result = self._filter(self.method, self.model, self.data, self.key, progress=True)

@@ -12,6 +12,7 @@ from ..models import Model, Row
 from ..numerics.loops import branch, checkpointed_scan
 from ..numerics.random import Keys, split
 from ..numerics.status import Status
+from ..numerics.trees import compiled
 
 Key = PRNGKeyArray | None
 Recorder = Callable[[Any], Any]
@@ -64,6 +65,7 @@ class AbstractFilter(eqx.Module):
         """Condition the carry on `row.y`."""
         raise NotImplementedError(f"{type(self).__name__} must define `update` or `step`.")
 
+    @compiled
     def step(self, model: Model, carry: Any, row: Row, key: Key = None) -> tuple[Any, Info]:
         """Take in one row: a prediction if `row.transition`, and then an update."""
         first, second = (None, None) if key is None else split(key)

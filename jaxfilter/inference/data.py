@@ -55,7 +55,7 @@ def build_rows(model: Model, data: Data) -> tuple[Model, Row, Int[Array, " time"
     """The model in the working precision, the rows, their status, and the time they end at."""
     length, dtype = len(data.ys), data.ys.dtype
     model = cast(model, dtype).factorised()
-    previous, ts, gaps = data.timeline.expand(length, dtype)
+    previous, ts, gaps, end = data.timeline.expand(length, dtype)
     valid = (gaps >= 0) & jnp.isfinite(gaps) & jnp.isfinite(ts)
     transition = data.timeline.start is not None or jnp.arange(length) > 0
     inputs = cast(data.inputs, dtype)
@@ -65,9 +65,21 @@ def build_rows(model: Model, data: Data) -> tuple[Model, Row, Int[Array, " time"
         flag(isinstance(model.observation, Increments) and gaps == 0, Status.EMPTY_INTERVAL),
         flag(jnp.isinf(rows.y).any(axis=1), Status.INFINITE_OBSERVATION),
         model.status(),
+        flag(model.uses_gaps and data.timeline.blurred, Status.LOW_PRECISION),
         flag(data.coarse | _drowns_noise(model, rows), Status.LOW_PRECISION),
     )
-    return model, rows, status, Instant(ts[-1], jnp.asarray(data.timeline.remainder, dtype))
+    return model, rows, status, end
+
+
+def first_cause(
+    model: Model, rows: Row, codes: Int[Array, " time"], symptoms: Int[Array, " time"]
+) -> tuple[Int[Array, ""], Int[Array, ""]]:
+    """The status and row of the first failure, given the rows' own `codes` and what a run saw."""
+    found = first_failure(codes, symptoms)
+    index = jnp.argmax(found != 0).astype(jnp.int32)
+    # Checking coefficients that vary costs as much as a step, so only the failed row is checked.
+    cause = first_failure(codes[index], model.status(take(rows, index)), found[index])
+    return jnp.where(found[index] != 0, cause, 0), index
 
 
 def _as_array(values: Any, name: str) -> Any:

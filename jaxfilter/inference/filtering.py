@@ -14,7 +14,7 @@ from ..numerics.loops import checkpointed_scan, join_blocks, split_into_blocks
 from ..numerics.random import Keys, Stream, row_keys, stream
 from ..numerics.status import Status, first_failure, flag, poison, raise_if_failed
 from ..numerics.trees import cast, compiled, concatenate, is_traced, take
-from .data import Data, build_rows, read_data
+from .data import Data, build_rows, first_cause, read_data
 from .results import Result, Save, State
 
 _PROGRESS_UPDATES = 50
@@ -155,11 +155,9 @@ def _advance(job: _Job, state: State, rows: Row, codes: Int[Array, " time"]) -> 
     if every > 1:
         last = _MEANS_AND_VARIANCES.record(job.method.belief(carry))
         broken = broken.at[-1].set(broken[-1] | _is_broken(last))
-    found = first_failure(codes, infos.status, flag(broken, Status.NOT_FINITE))
-    index = jnp.argmax(found != 0).astype(jnp.int32)
-    # Checking coefficients that vary costs as much as a step, so only the failed row is checked.
-    cause = first_failure(codes[index], job.model.status(take(rows, index)), found[index])
-    status = first_failure(state.status, jnp.where(found[index] != 0, cause, 0))
+    symptoms = first_failure(infos.status, flag(broken, Status.NOT_FINITE))
+    cause, index = first_cause(job.model, rows, codes, symptoms)
+    status = first_failure(state.status, cause)
     failed_at = jnp.where(state.status != 0, state.failed_at, state.rows + index)
     failed = (status != 0) & (state.rows + jnp.arange(length, dtype=jnp.int32) >= failed_at)
 

@@ -10,9 +10,9 @@ from ..distributions import Draw
 from ..models import Model, Row
 from ..numerics.loops import branch, checkpointed_scan
 from ..numerics.random import Stream, row_keys, split, stream
-from ..numerics.status import Status, first_failure, flag, poison, raise_if_failed
-from ..numerics.trees import all_finite, as_count, compiled, take
-from .data import Data, Unobserved, build_rows, read_data
+from ..numerics.status import Status, flag, poison, raise_if_failed
+from ..numerics.trees import all_finite, as_count, compiled
+from .data import Data, Unobserved, build_rows, first_cause, read_data
 
 
 def simulate(
@@ -78,8 +78,5 @@ def _simulate(model: Model, data: Data, key: Any) -> tuple[Array, Array, Array, 
 
     start, _ = keep(model.draw_prior(prior_key, 1))
     _, (xs, ys, sound) = checkpointed_scan(step, start, (rows, row_keys(key, 0, len(codes))))
-    found = first_failure(codes, flag(~sound, Status.NOT_FINITE))
-    index = jnp.argmax(found != 0)
-    cause = first_failure(codes[index], model.status(take(rows, index)), found[index])
-    status = jnp.where(found[index] != 0, cause, 0)
+    status, index = first_cause(model, rows, codes, flag(~sound, Status.NOT_FINITE))
     return *poison((xs, ys), (status != 0) & (jnp.arange(len(codes)) >= index)), status, index

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Real
 
 from ..numerics.trees import is_traced
@@ -28,7 +29,8 @@ class Timeline(NamedTuple):
         ts: Every time; None if they are one apart.
         first_gap: The gap before the first row; None if it is traced.
         gaps: The gaps between rows; None if they are traced or one apart.
-        remainder: What rounding took from the last time.
+        last: The time of the last row; None if `ts` is.
+        blurred: Whether the times came in float32, which has already rounded their gaps away.
     """
 
     start: Instant | None
@@ -36,29 +38,45 @@ class Timeline(NamedTuple):
     ts: Any
     first_gap: Any
     gaps: Any
-    remainder: Any
+    last: Instant | None
+    blurred: Any
 
-    def expand(
-        self, length: int, dtype: Any
-    ) -> tuple[Real[Array, " time"], Real[Array, " time"], Float[Array, " time"]]:
-        """For each row: the previous time, its own, and the gap."""
-        origin = self.start or self.first
-        first = self.first or self.start
+    def expand(self, length: int, dtype: Any) -> "Clock":
+        origin, first = self.start or self.first, self.first or self.start
         assert origin is not None
         assert first is not None
-        whole = all(jnp.issubdtype(jnp.result_type(x.t), jnp.integer) for x in (origin, first))
-        kind = jnp.result_type(int) if whole else dtype
-        ts, gaps, first_gap = self.ts, self.gaps, self.first_gap
+        whole = _is_whole(origin) and _is_whole(first)
+        ts, gaps, last = self.ts, self.gaps, self.last
         if ts is None:
-            steps = jnp.arange(length, dtype=kind) + int(self.first is None)
-            ts, gaps = jnp.asarray(first.t, kind) + steps, jnp.ones(length - 1, dtype)
+            first = first if whole else _as_float(first, dtype)
+            steps = jnp.arange(length) + int(self.first is None)
+            ts = first.t + steps.astype(jnp.result_type(first.t))
+            gaps = jnp.ones(length - 1, dtype)
+            lost = (first.t - ts[-1]).astype(dtype) + steps[-1].astype(dtype)
+            last = Instant(ts[-1], jnp.asarray(first.remainder, dtype).at[0].add(lost))
         elif gaps is None:
             gaps = jnp.diff(ts).astype(dtype)
-        if first_gap is None:
-            first_gap = _gap(origin, first, kind, dtype)
+        assert last is not None
+        if not whole:
+            origin, first, last = (_as_float(x, dtype) for x in (origin, first, last))
+        first_gap = _gap(origin, first, dtype) if self.first_gap is None else self.first_gap
+        kind = jnp.result_type(int) if whole else dtype
         ts = jnp.asarray(ts, kind)
-        previous = jnp.concatenate([jnp.asarray(origin.t, kind)[None], ts[:-1]])
-        return previous, ts, jnp.concatenate([jnp.asarray(first_gap, dtype)[None], gaps])
+        return Clock(
+            jnp.concatenate([jnp.asarray(origin.t, kind)[None], ts[:-1]]),
+            ts,
+            jnp.concatenate([jnp.asarray(first_gap, dtype)[None], gaps]),
+            Instant(ts[-1], jnp.asarray(last.remainder, dtype)),
+        )
+
+
+class Clock(NamedTuple):
+    """For each row: the time before it, its own, and the gap. And the exact time of the last."""
+
+    previous: Real[Array, " time"]
+    ts: Real[Array, " time"]
+    gaps: Float[Array, " time"]
+    end: Instant
 
 
 def read_times(
@@ -66,7 +84,7 @@ def read_times(
 ) -> tuple[Timeline, float | None]:
     """The timeline, and its longest gap unless that is traced."""
     if ts is None and resumed is not None:
-        return Timeline(resumed, None, None, np.ones((), dtype), None, resumed.remainder), 1.0
+        return Timeline(resumed, None, None, np.ones((), dtype), None, None, np.False_), 1.0
     times = _Times.read([int(increments)] if ts is None else ts, "ts", dtype)
     if ts is not None and times.values.shape != (length,):
         raise ValueError(
@@ -98,7 +116,8 @@ def read_times(
         None if ts is None else times.values,
         None if first_gap is None else np.asarray(first_gap, dtype),
         None if ts is None or gaps is None else gaps.astype(dtype),
-        times.instant(-1).remainder,
+        None if ts is None else times.instant(-1),
+        times.blurred,
     )
     return timeline, longest
 
@@ -110,21 +129,23 @@ class _Times(NamedTuple):
     ticks: np.ndarray | None
     unit: Fraction
     dated: bool
+    blurred: Any
     dtype: Any
 
     @classmethod
     def read(cls, times: Any, name: str, dtype: Any) -> "_Times":
         if is_traced(times):
-            return cls(jnp.asarray(times), None, Fraction(1), False, dtype)
+            values = jnp.asarray(times)
+            return cls(values, None, Fraction(1), False, _is_blurred(values, jnp), dtype)
         ticks, unit = _as_numbers_or_dates(times, name), Fraction(1)
-        dated = ticks.dtype.kind == "M"
+        dated, blurred = ticks.dtype.kind == "M", _is_blurred(ticks, np)
         if ticks.dtype.kind in "Mm":
             ticks, unit = _count_ticks(ticks)
         ticks = ticks.astype(np.float64 if ticks.dtype.kind == "f" else np.int64)
         whole = jax.dtypes.canonicalize_dtype(int)
         fits = ticks.dtype.kind == "i" and np.abs(ticks).max(initial=0) < np.iinfo(whole).max // 2
         values = ticks.astype(whole) if fits and unit == 1 else (ticks * float(unit)).astype(dtype)
-        return cls(values, ticks, unit, dated, dtype)
+        return cls(values, ticks, unit, dated, blurred, dtype)
 
     def gaps(self) -> np.ndarray | None:
         with np.errstate(invalid="ignore"):
@@ -138,7 +159,7 @@ class _Times(NamedTuple):
         remainder = np.zeros(2, self.dtype)
         if not isinstance(exact, Fraction):
             return Instant(value, remainder)
-        if prefer_whole and exact.denominator == 1 and abs(exact) < 2**24:
+        if prefer_whole and exact.denominator == 1 and abs(exact) < 2**30:
             value = np.asarray(int(exact), jax.dtypes.canonicalize_dtype(int))
         lost = exact - _fraction(value)
         remainder[0] = float(lost)
@@ -181,7 +202,29 @@ def _exact(instant: Instant) -> Fraction | float | None:
     return sum(map(_fraction, np.asarray(instant.remainder)), _fraction(instant.t))
 
 
-def _gap(start: Instant, end: Instant, kind: Any, dtype: Any) -> Float[Array, ""]:
-    coarse = (jnp.asarray(end.t, kind) - jnp.asarray(start.t, kind)).astype(dtype)
+def _is_blurred(ts: Any, xp: Any) -> Any:
+    if ts.dtype != np.float32 or ts.size < 2:
+        return np.False_
+    size, span = xp.abs(ts).max(), ts.max() - ts.min()
+    exact = (size <= 2**24) & (xp.all(ts == xp.round(ts)) | (span == 0))
+    return ~exact & (np.finfo(np.float32).eps * size > 0.25 * span / (ts.size - 1))
+
+
+def _is_whole(instant: Instant) -> bool:
+    return bool(jnp.issubdtype(jnp.result_type(instant.t), jnp.integer))
+
+
+def _as_float(instant: Instant, dtype: Any) -> Instant:
+    t = jnp.asarray(instant.t)
+    rounded = t.astype(dtype)
+    lost = (t - rounded.astype(t.dtype)).astype(dtype)
+    return Instant(
+        rounded, jnp.asarray(instant.remainder, dtype).at[0].add(lax.stop_gradient(lost))
+    )
+
+
+def _gap(start: Instant, end: Instant, dtype: Any) -> Float[Array, ""]:
+    kind = jnp.result_type(start.t)
+    coarse = (jnp.asarray(end.t, kind) - start.t).astype(dtype)
     fine = jnp.asarray(end.remainder, dtype) - jnp.asarray(start.remainder, dtype)
     return coarse + fine[0] + fine[1]

@@ -13,12 +13,13 @@ from ..distributions.sampled import Sampled
 from ..numerics.angles import wrap
 from ..numerics.status import first_failure
 from ..numerics.trees import float_type
-from .chains import AbstractChain
+from .chains import AbstractChain, JumpProcess
 from .coefficients import check_matrix
 from .dynamics import AbstractDynamics, SampledDynamics
-from .linear import AbstractLinearDynamics
-from .observations import AbstractObservation, LinearObservation, is_linear
+from .linear import AbstractLinearDynamics, LinearSDE
+from .observations import AbstractObservation, Increments, LinearObservation, is_linear
 from .row import Row
+from .sde import SDE
 
 
 class Model(eqx.Module):
@@ -64,10 +65,16 @@ class Model(eqx.Module):
         return self.prior.probs.shape[-1] if isinstance(self.prior, Categorical) else None
 
     @property
+    def uses_gaps(self) -> bool:
+        """Whether the time between rows matters, or each row is simply one step."""
+        continuous = isinstance(self.dynamics, LinearSDE | SDE | JumpProcess)
+        return continuous or isinstance(self.observation, Increments)
+
+    @property
     def is_diffuse(self) -> bool:
         return isinstance(getattr(self.prior, "covariance", None), Diffuse)
 
-    def draw_prior(self, key: PRNGKeyArray, n: int, dtype: Any = None) -> Draw:
+    def draw_prior(self, key: PRNGKeyArray, n: int) -> Draw:
         """`n` states that stand for the prior."""
         if self.is_diffuse:
             raise TypeError(
@@ -78,7 +85,7 @@ class Model(eqx.Module):
             return Draw(points, score)
         if points.ndim > 2:
             raise ValueError(f"The prior must sample a vector; got shape {points.shape[1:]}.")
-        points = points.reshape(n, -1).astype(dtype or float_type(self))
+        points = points.reshape(n, -1).astype(float_type(self))
         self._check_size(points.shape[1])
         return Draw(wrap(points, self.dynamics.angles), score)
 

@@ -53,7 +53,12 @@ class AbstractObservation(eqx.Module):
 
 def arrival(row: Row) -> Context:
     """The context of the observation in `row`."""
-    return Context(row.t, row.u, row.dt.dtype)
+
+    def stand_in(u: Array) -> Array:
+        # Nothing reads an empty row's observation, but a blank input would still reach gradients.
+        return jnp.where(jnp.isnan(u) & ~row.observed.any(), 1, u) if is_float(u) else u
+
+    return Context(row.t, jax.tree.map(stand_in, row.u) if row.y.size else row.u, row.dt.dtype)
 
 
 class AbstractGaussianObservation(AbstractObservation):
@@ -128,6 +133,8 @@ class LinearObservation(AbstractGaussianObservation, AbstractAffine):
         """H and D u + c, for a state of `size` components."""
         matrix, shift = self.affine_at(None, size, arrival(row))
         _check_width(len(shift), row)
+        if callable(self.matrix) and matrix.ndim and row.y.size:
+            matrix = jnp.where(row.observed.reshape(-1, *[1] * (matrix.ndim - 1)), matrix, 0)
         return matrix, shift
 
     def expected(self, x: Shaped[Array, "..."], row: Row) -> Float[Array, " m"]:
@@ -166,7 +173,7 @@ class NonlinearObservation(AbstractGaussianObservation):
     def expected(self, x: Shaped[Array, "..."], row: Row) -> Float[Array, " m"]:
         shape = row.y.shape if row.y.size else None
         name = "NonlinearObservation's `fn`, to match `ys`,"
-        return evaluate(self.fn, name, shape, row.dt.dtype, x, row.t, row.u)
+        return evaluate(self.fn, name, shape, row.dt.dtype, x, row.t, arrival(row).u)
 
     def noise_at(self, row: Row, size: int) -> AbstractCovariance:
         return noise_at(self.noise, "observation.cov", size, arrival(row))

@@ -97,20 +97,41 @@ def safe_sqrt(variance: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, variance)))
 
 
-def triangularise(root: Float[Array, "n k"]) -> Float[Array, "n n"]:
-    """Lower-triangular L with L Lᵀ = root rootᵀ, at any rank. Not for differentiation."""
+def row_norms(a: Float[Array, "n k"]) -> Float[Array, " n"]:
+    return jnp.sqrt(short_sum(lax.stop_gradient(a) ** 2))
+
+
+def triangularise(root: Float[Array, "n k"]) -> tuple[Float[Array, "n n"], Float[Array, "k n"]]:
+    """Lower-triangular L and a basis B with root = L Bᵀ and L Lᵀ = root rootᵀ, at any rank.
+
+    Not for differentiation.
+    """
     size, width = root.shape
     if size > _UNROLLED_FACTOR:
-        padded = jnp.pad(root, ((0, 0), (0, max(size - width, 0))))
-        lower = jnp.linalg.qr(padded.T, mode="r").T
-        return jnp.where(diagonal(lower)[None, :] < 0, -lower, lower)
+        basis, upper = jnp.linalg.qr(jnp.pad(root, ((0, 0), (0, max(size - width, 0)))).T)
+        flipped = diagonal(upper)[None, :] < 0
+        return jnp.where(flipped, -upper.T, upper.T), jnp.where(flipped, -basis, basis)[:width]
     # Modified Gram-Schmidt gives as accurate a triangle as Householder reflections do.
-    columns = []
+    columns, basis = [], []
     for index in range(size):
         products = jnp.matmul(root, root[0], precision="highest")
         squared_norm = jnp.where(products[0] == 0, 1, products[0])
-        columns.append(jnp.pad(products / jnp.sqrt(squared_norm), (index, 0)))
+        scale = lax.rsqrt(squared_norm)
+        columns.append(jnp.pad(scale * products, (index, 0)))
+        basis.append(scale * root[0])
         root = root[1:] - (products[1:] / squared_norm)[:, None] * root[:1]
+    return jnp.stack(columns, axis=1), jnp.stack(basis, axis=1)
+
+
+def small_cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """The Cholesky factor of a matrix that is known to be definite, unrolled if it is tiny."""
+    if len(matrix) > _UNROLLED_PRODUCT:
+        return jnp.linalg.cholesky(matrix)
+    columns = []
+    for index in range(len(matrix)):
+        column = matrix[:, 0] * lax.rsqrt(matrix[0, 0])
+        columns.append(jnp.pad(column, (index, 0)))
+        matrix = matrix[1:, 1:] - column[1:, None] * column[None, 1:]
     return jnp.stack(columns, axis=1)
 
 

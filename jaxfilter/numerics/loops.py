@@ -15,8 +15,9 @@ from .trees import concatenate, take
 
 Carry = TypeVar("Carry")
 
-# Reverse mode keeps a carry for every step up to this many bytes, and √T of them beyond.
-_CHECKPOINT_BYTES = 2**28
+# Reverse mode keeps a carry for every step up to this many bytes, and √T of them beyond. It is
+# low because `vmap` multiplies it by a batch size that cannot be seen from here.
+_CHECKPOINT_BYTES = 2**22
 _LOOP_BASE = 16
 _WORTH_A_BRANCH = 64
 
@@ -108,9 +109,7 @@ def checkpointed_scan(
     carry_bytes = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(start))
     if length < 16 or length * carry_bytes <= _CHECKPOINT_BYTES:
         return scan(start, arrays)
-    # A block size that divides the length spares compiling the step again for a remainder.
-    root = math.isqrt(length)
-    size = min(range(root, 2 * root), key=lambda size: length % size != 0)
+    size = even_block_size(length, math.isqrt(length))
     whole = length - length % size
     blocks = split_into_blocks(take(arrays, slice(whole)), size)
     carry, outputs = lax.scan(jax.checkpoint(scan, prevent_cse=False), start, blocks)
@@ -119,6 +118,11 @@ def checkpointed_scan(
         carry, rest = scan(carry, take(arrays, slice(whole, None)))
         outputs = concatenate([outputs, rest])
     return carry, outputs
+
+
+def even_block_size(length: int, least: int) -> int:
+    """A size near `least` that, if it can, leaves no remainder to compile or pad."""
+    return min(range(least, 2 * least), key=lambda size: length % size != 0)
 
 
 def split_into_blocks(tree: Carry, size: int) -> Carry:

@@ -10,12 +10,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .integrators import MAX_DOUBLINGS, exponential, halvings, linear_flow
-from .linalg import epsilon, identity_like, sandwich, symmetrise
+from .linalg import diagonal, epsilon, identity_like, sandwich, symmetrise
 from .loops import repeat
 
 Matrix = Float[Array, "d d"]
 
 _MAX_NEWTON_STEPS = 50
+_BALANCING_SWEEPS = 64
 
 
 class RiccatiFlow(NamedTuple):
@@ -40,16 +41,19 @@ class RiccatiFlow(NamedTuple):
 
 def riccati_flow(a: Matrix, d: Matrix, q: Matrix, duration: Float[Array, ""]) -> RiccatiFlow:
     """The exact flow over `duration`, from a short step of the Hamiltonian system, doubled."""
+    (a, d, q), units = _balanced(a, d, q)
     doublings = halvings(_rate(a, d, q) * duration / 4)
     h = duration * jnp.ldexp(jnp.ones_like(duration), -doublings)
     step, size = exponential(jnp.block([[-a, d], [q, a.T]]), h), len(a)
     e = jnp.linalg.inv(step[:size, :size])
     short = RiccatiFlow(e, e @ step[:size, size:], step[size:, :size] @ e)
-    return repeat(lambda _, flow: flow.doubled(), doublings, MAX_DOUBLINGS, short)
+    flow = repeat(lambda _, flow: flow.doubled(), doublings, MAX_DOUBLINGS, short)
+    return RiccatiFlow(*_in_units(*flow, 1 / units))
 
 
 def solve_riccati(a: Matrix, d: Matrix, q: Matrix) -> tuple[Matrix, Bool[Array, ""]]:
     """The stabilising solution of the algebraic equation, and whether it was found."""
+    (a, d, q), units = _balanced(a, d, q)
 
     def improve(p: Matrix, a: Matrix, d: Matrix, q: Matrix) -> Matrix:
         residual = symmetrise(2 * p @ a + q - p @ d @ p)
@@ -67,13 +71,35 @@ def solve_riccati(a: Matrix, d: Matrix, q: Matrix) -> tuple[Matrix, Bool[Array, 
     p, _, _ = lax.while_loop(lambda s: s[1] & (s[2] < _MAX_NEWTON_STEPS), refine, start)
     # Two Newton steps from the solution give its exact derivatives, up to the third.
     final, _ = lax.scan(lambda p, _: (improve(p, a, d, q), None), p, length=2)
-    return final, is_stable(a - d @ final) & ~_differs(final, p, eps**0.25)
+    found = is_stable(a - d @ final) & ~_differs(final, p, eps**0.25)
+    return final / jnp.outer(units, units), found
 
 
 def is_stable(a: Matrix) -> Bool[Array, ""]:
     """Whether every mode of ẋ = A x decays, at a rate that this precision can tell from zero."""
-    a = lax.stop_gradient(a)
+    (a, _, _), _ = _balanced(lax.stop_gradient(a), jnp.zeros_like(a), jnp.zeros_like(a))
     return jnp.all(jnp.abs(exponential(a, _forever(a))) < 0.25 / len(a))
+
+
+def _balanced(a: Matrix, d: Matrix, q: Matrix) -> tuple[tuple[Matrix, ...], Float[Array, " d"]]:
+    """The system in units where each state's row and column have like sizes, and those units.
+
+    Norms set the steps and tolerances here, and would otherwise see only the largest states.
+    """
+    sizes = [jnp.abs(lax.stop_gradient(matrix)) for matrix in (a, d, q)]
+
+    def adjust(_: Array, units: Array) -> Array:
+        a, d, q = _in_units(sizes[0], sizes[1], sizes[2], units)
+        rows, columns = (a + d).sum(axis=1), (a + q).sum(axis=0)
+        return units * jnp.where((rows > 0) & (columns > 0), rows / columns, 1) ** 0.25
+
+    units = lax.fori_loop(0, _BALANCING_SWEEPS, adjust, jnp.ones_like(sizes[0][0]))
+    return _in_units(a, d, q, units), units
+
+
+def _in_units(a: Matrix, d: Matrix, q: Matrix, units: Float[Array, " d"]) -> tuple[Matrix, ...]:
+    square = jnp.outer(units, units)
+    return a * (units[None, :] / units[:, None]), d / square, q * square
 
 
 def _stabilising_guess(a: Matrix, d: Matrix, q: Matrix) -> Matrix:
@@ -85,7 +111,8 @@ def _stabilising_guess(a: Matrix, d: Matrix, q: Matrix) -> Matrix:
 
 
 def _differs(p: Matrix, other: Matrix, tolerance: float) -> Bool[Array, ""]:
-    return _norm(p - other) > tolerance * _norm(p)
+    scale = jnp.sqrt(jnp.abs(diagonal(p)) + epsilon(p) * _norm(p))
+    return jnp.any(jnp.abs(p - other) > tolerance * jnp.outer(scale, scale))
 
 
 def _forever(a: Matrix) -> Float[Array, ""]:

@@ -58,8 +58,9 @@ _MESSAGES = {
     ),
     Status.TOO_MANY_STEPS: "a gap between times needs more than max_steps steps. Raise max_steps",
     Status.LOW_PRECISION: (
-        "float32 rounds the data by an amount comparable to its noise. Subtract an offset from "
-        'the data, or use float64 after jax.config.update("jax_enable_x64", True)'
+        "float32 rounds the data by an amount comparable to its noise, or the times by one "
+        "comparable to their gaps. Subtract an offset first, or use float64 after "
+        'jax.config.update("jax_enable_x64", True)'
     ),
     Status.INVALID_SETTING: (
         "a setting of the method is out of range: inflation must be positive, and threshold "

@@ -27,7 +27,7 @@ from ...numerics.linalg import (
 )
 from ...numerics.random import normal, require_key
 from ...numerics.status import Status, first_failure, flag
-from ...numerics.trees import all_finite, as_count, as_float
+from ...numerics.trees import all_finite, as_count, as_float, compiled
 from ..base import AbstractFilter, Info, Key
 
 
@@ -69,10 +69,12 @@ class EnKF(AbstractFilter):
     def belief(self, carry: Particles) -> Particles:
         return carry
 
+    @compiled
     def predict(self, model: Model, carry: Particles, row: Row, key: Key = None) -> Particles:
         draw = model.dynamics.propagate(require_key(key, self), carry.points, row)
         return Particles(draw.unweighted("EnKF"), angles=carry.angles)
 
+    @compiled
     def update(
         self, model: Model, carry: Particles, row: Row, key: Key = None
     ) -> tuple[Particles, Info]:

@@ -8,9 +8,10 @@ from ...models import Model, Row
 from ...models.linear import AbstractLinearDynamics
 from ...models.observations import is_linear
 from ...numerics.random import Keys
-from ...numerics.trees import cast, float_type
+from ...numerics.trees import cast, compiled, float_type
 from ..base import AbstractFilter, Info, Key, Recorder
 from . import recursion
+from .diffuse import Flat
 from .recursion import Moments
 from .spread import Spread
 from .steady import can_settle, run_in_blocks
@@ -33,29 +34,31 @@ class Kalman(AbstractFilter):
         prior = cast(_gaussian_prior(model), float_type(model))
         covariance, flat = prior.covariance, None
         if isinstance(covariance, Diffuse):
-            covariance, flat = covariance.finite, covariance.flat
+            covariance, flat = covariance.finite, Flat.of(covariance.flat)
         return Moments(prior.mean, Spread.of(covariance).square(), flat)
 
     def belief(self, carry: Moments) -> Gaussian:
         covariance = Dense(carry.spread.cov)
         if carry.flat is None:
             return Gaussian(carry.mean, covariance)
-        return Gaussian(carry.mean, Diffuse(covariance, carry.flat))
+        return Gaussian(carry.mean, Diffuse(covariance, carry.flat.directions))
 
+    @compiled
     def predict(self, model: Model, carry: Moments, row: Row, key: Key = None) -> Moments:
         moved = recursion.predict(model, carry, recursion.move_into(model, row, len(carry.mean)))
         return moved._replace(spread=moved.spread.square())
 
+    @compiled
     def update(
         self, model: Model, carry: Moments, row: Row, key: Key = None
     ) -> tuple[Moments, Info]:
         carry, _, info = recursion.update(model, carry, row)
         return carry, info
 
+    @compiled
     def step(self, model: Model, carry: Moments, row: Row, key: Key = None) -> tuple[Moments, Info]:
-        # One factorisation serves both halves of the step.
-        move = recursion.move_if_due(model, row, len(carry.mean))
-        return self.update(model, recursion.predict(model, carry, move), row)
+        carry, _, info = recursion.step(model, carry, row)
+        return carry, info
 
     def run(
         self, model: Model, carry: Moments, rows: Row, keys: Keys | None, record: Recorder

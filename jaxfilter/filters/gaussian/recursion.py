@@ -17,7 +17,7 @@ from ...numerics.loops import any_in_batch, branch
 from ...numerics.status import Status, flag
 from ...numerics.trees import select
 from ..base import Info
-from .diffuse import condition_diffuse, transform_flat
+from .diffuse import Flat, condition_diffuse
 from .spread import Gain, Spread, advance, condition
 
 
@@ -26,7 +26,7 @@ class Moments(NamedTuple):
 
     mean: Float[Array, " d"]
     spread: Spread
-    flat: Float[Array, "d k"] | None
+    flat: Flat | None
 
 
 class Move(NamedTuple):
@@ -61,8 +61,13 @@ def predict(model: Model, moments: Moments, move: Move) -> Moments:
     return Moments(
         predict_mean(model, moments.mean, move.matrix, move.shift),
         advance(moments.spread, move.matrix, move.noise),
-        None if moments.flat is None else transform_flat(move.matrix, moments.flat),
+        None if moments.flat is None else moments.flat.transformed(move.matrix).tidied(),
     )
+
+
+def step(model: Model, moments: Moments, row: Row) -> tuple[Moments, Gain, Info]:
+    """Predict and update, with one factorisation for both."""
+    return update(model, predict(model, moments, move_if_due(model, row, len(moments.mean))), row)
 
 
 def predict_mean(
@@ -83,7 +88,7 @@ def update(model: Model, moments: Moments, row: Row) -> tuple[Moments, Gain, Inf
     matrix = observed_matrix(model, row, len(mean))
     noise = Spread.of(model.observation.noise_at(row, len(matrix)).restrict(row.observed))
 
-    def condition_finite() -> tuple[Spread, Array | None, Gain]:
+    def condition_finite() -> tuple[Spread, Flat | None, Gain]:
         posterior, gain = condition(spread, matrix, noise)
         return posterior, flat, gain
 
@@ -91,7 +96,7 @@ def update(model: Model, moments: Moments, row: Row) -> tuple[Moments, Gain, Inf
         posterior, remaining, gain = condition_finite()
     else:
         posterior, remaining, gain = lax.cond(
-            any_in_batch(jnp.any(jnp.abs(flat) > 0)),
+            any_in_batch(jnp.any(jnp.abs(flat.directions) > 0)),
             lambda: condition_diffuse(spread, flat, matrix, noise),
             condition_finite,
         )

@@ -1,16 +1,19 @@
 """The covariance recursion of Gaussian filters.
 
-Values come from square roots, which keep float32 accurate. Derivatives come from the covariance
-form, which unlike a square root is smooth at deficient rank.
+Square roots keep float32 accurate, but a triangular root has no derivative at deficient rank. So
+a root is differentiated with its rotation held fixed, and what that leaves out of the covariance
+goes into a second term, which is zero in value. Together they are exact to every order.
 """
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ...distributions.covariance import AbstractCovariance, Whitener, densify
+from ...numerics.derivatives import tangent_only
 from ...numerics.linalg import (
     diagonal,
     epsilon,
@@ -18,26 +21,38 @@ from ...numerics.linalg import (
     invert_lower,
     matmul,
     matvec,
+    row_norms,
     sandwich,
     short_sum,
+    small_cholesky,
+    symmetrise,
     triangularise,
 )
 from ...numerics.rules import with_rule
 
 
 class Spread(NamedTuple):
-    """A covariance, and a root of it that carries no derivative."""
+    """The covariance root rootᵀ + excess, where `excess` is zero and only carries derivatives."""
 
     root: Float[Array, "d k"]
-    cov: Float[Array, "d d"]
+    excess: Float[Array, "d d"]
 
     @classmethod
     def of(cls, covariance: AbstractCovariance) -> "Spread":
         cov = covariance.dense()
-        return cls(densify(lax.stop_gradient(covariance).root(), len(cov)), cov)
+        root = densify(lax.stop_gradient(covariance).root(), len(cov))
+        return cls(root, tangent_only(symmetrise(cov)))
+
+    @property
+    def cov(self) -> Float[Array, "d d"]:
+        return _gram(self.root) + self.excess
 
     def square(self) -> "Spread":
-        return Spread(triangularise(self.root), self.cov)
+        lower, basis = triangularise(lax.stop_gradient(self.root))
+        change = tangent_only(self.root)
+        turned = matmul(change, basis)
+        excess = self.excess + _gram(change) - _gram(turned)
+        return Spread(lower + tangent_only(turned), tangent_only(excess))
 
 
 class Gain(NamedTuple):
@@ -50,63 +65,86 @@ class Gain(NamedTuple):
 
 def advance(spread: Spread, matrix: Float[Array, "d d"], noise: Spread) -> Spread:
     """F P Fᵀ + Q. The root grows wider, and the next update squares it."""
-    root = jnp.hstack([matmul(lax.stop_gradient(matrix), spread.root), noise.root])
-    return Spread(root, sandwich(matrix, spread.cov) + noise.cov)
+    root = jnp.hstack([matmul(matrix, spread.root), noise.root])
+    return Spread(root, tangent_only(sandwich(matrix, spread.excess) + noise.excess))
 
 
 def joint_root(spread: Spread, matrix: Float[Array, "m d"], noise: Spread) -> Float[Array, "n k"]:
     """A root of the covariance of the observation and the state together."""
-    top = jnp.hstack([matmul(lax.stop_gradient(matrix), spread.root), noise.root])
+    top = jnp.hstack([matmul(matrix, spread.root), noise.root])
     return jnp.vstack([top, jnp.pad(spread.root, ((0, 0), (0, noise.root.shape[1])))])
+
+
+class _Update(NamedTuple):
+    posterior: Spread
+    gain: Float[Array, "d m"]
+    whitener: Float[Array, "m m"]
+    singular: Float[Array, ""]
 
 
 def condition(spread: Spread, matrix: Float[Array, "m d"], noise: Spread) -> tuple[Spread, Gain]:
     """Observe H x plus noise."""
-    posterior, gain, whitener, lost = with_rule(_condition, _tangents, spread, matrix, noise)
+    posterior, gain, whitener, singular = with_rule(_values, _tangents, spread, matrix, noise)
     log_det = short_sum(jnp.log(diagonal(whitener)))
-    # A root carries no derivative, whatever reverse mode makes of the rule below.
-    posterior = Spread(lax.stop_gradient(posterior.root), posterior.cov)
-    return posterior, Gain(gain, Whitener(whitener, log_det), lost > 0)
+    return posterior, Gain(gain, Whitener(whitener, log_det), singular > 0)
 
 
-def _condition(
+def _values(spread: Spread, matrix: Float[Array, "m d"], noise: Spread) -> _Update:
+    return _factorise(spread, matrix, noise)[0]
+
+
+def _tangents(_: _Update, primals: Any, tangents: Any) -> _Update:
+    return jax.jvp(_changes, primals, tangents)[1]
+
+
+def _factorise(
     spread: Spread, matrix: Float[Array, "m d"], noise: Spread
-) -> tuple[Spread, Float[Array, "d m"], Float[Array, "m m"], Float[Array, ""]]:
+) -> tuple[_Update, Float[Array, "k n"]]:
     size = len(matrix)
-    lower = triangularise(joint_root(spread, matrix, noise))
+    lower, basis = triangularise(joint_root(spread, matrix, noise))
     innovation_root, root = lower[:size, :size], lower[size:, size:]
     whitener = invert_lower(innovation_root)
 
-    rounding = 4 * epsilon(lower) * _row_norms(spread.root)
-    noise_scale = _row_norms(noise.root)
+    rounding = 4 * epsilon(lower) * row_norms(spread.root)
+    noise_scale = row_norms(noise.root)
     floor = matvec(jnp.abs(matrix), rounding) + 4 * epsilon(lower) * noise_scale
-    lost = jnp.any(diagonal(innovation_root) <= floor).astype(lower.dtype)
+    singular = jnp.any(diagonal(innovation_root) <= floor).astype(lower.dtype)
     # What an exact observation leaves of a component is rounding error, not uncertainty.
-    pinned = jnp.any(noise_scale == 0) & (_row_norms(root) <= rounding)
-    root = jnp.where(pinned[:, None], 0, root)
-    gain = matmul(lower[size:, :size], whitener)
-    return Spread(root, matmul(root, root.T)), gain, whitener, lost
+    pinned = jnp.any(noise_scale == 0) & (row_norms(root) <= rounding)
+    posterior = Spread(jnp.where(pinned[:, None], 0, root), jnp.zeros_like(root))
+    return _Update(posterior, matmul(lower[size:, :size], whitener), whitener, singular), basis
 
 
-def _tangents(result: Any, primals: Any, tangents: Any) -> Any:
-    (spread, h, _), (d_spread, d_h, d_noise) = primals, tangents
-    posterior, gain, whitener, lost = result
-    d_p, d_r = ((d + d.T) / 2 for d in (d_spread.cov, d_noise.cov))
-    kept = identity_like(gain) - matmul(gain, h)
-    precision = matmul(whitener.T, whitener)
-    d_p_h, tilt = matmul(d_p, h.T), matmul(posterior.cov, d_h.T)
+def _changes(spread: Spread, matrix: Float[Array, "m d"], noise: Spread) -> _Update:
+    """How far the update lies from its value at these arguments, as they move.
 
-    pull = matmul(kept, d_p_h) + tilt - matmul(gain, d_r)
-    d_gain = matmul(pull, precision) - matmul(gain, matmul(d_h, gain))
-    cross = matmul(tilt, gain.T)
-    d_cov = sandwich(kept, d_p) + sandwich(gain, d_r) - cross - cross.T
-    turn = matmul(d_h, matmul(spread.cov, h.T))
-    relative = sandwich(whitener, matmul(h, d_p_h) + turn + turn.T + d_r)
-    half = jnp.tri(len(h), dtype=h.dtype) - identity_like(h) / 2
-    d_whitener = -matmul(half * relative, whitener)
-    d_posterior = Spread(jnp.zeros_like(posterior.root), d_cov)
-    return d_posterior, d_gain, d_whitener, jnp.zeros_like(lost)
+    Hold the gain K and whitener W fixed. Then a = W y is white and independent of b = x - K y,
+    until the arguments move. Only the changes are computed, so no large terms cancel.
+    """
+    size = len(matrix)
+    (posterior, gain, whitener, singular), basis = _factorise(
+        *lax.stop_gradient((spread, matrix, noise))
+    )
+    from_noise = jnp.vstack([whitener, -gain])
+    from_state = matmul(from_noise, matrix) + jnp.eye(len(from_noise), len(gain), -size, gain.dtype)
+
+    # The root of (a, b) is blockdiag(I, posterior root) basisᵀ + change.
+    change = tangent_only(joint_root(spread, matrix, noise))
+    change = matmul(from_noise, change[:size]) + jnp.pad(change[size:], ((size, 0), (0, 0)))
+    turned = matmul(change, basis)
+    rest = _gram(change) + sandwich(from_state, spread.excess) + sandwich(from_noise, noise.excess)
+    within_a, root_change = turned[:size, :size], turned[size:, size:]
+
+    cov_a = identity_like(whitener) + within_a + within_a.T + rest[:size, :size]
+    cov_ba = (
+        turned[size:, :size] + matmul(posterior.root, turned[:size, size:].T) + rest[size:, :size]
+    )
+    rewhiten = invert_lower(small_cholesky(cov_a))
+    explained = matmul(cov_ba, rewhiten.T)
+    excess = rest[size:, size:] - _gram(root_change) - _gram(explained)
+    whitener = matmul(rewhiten, whitener)
+    return _Update(Spread(root_change, excess), matmul(explained, whitener), whitener, singular)
 
 
-def _row_norms(root: Float[Array, "n k"]) -> Float[Array, " n"]:
-    return jnp.sqrt(short_sum(root**2))
+def _gram(root: Float[Array, "n k"]) -> Float[Array, "n n"]:
+    return matmul(root, root.T)

@@ -15,7 +15,13 @@ from jaxtyping import Array, Bool, Float
 from ...distributions.covariance import Whitener
 from ...models import LinearDynamics, LinearObservation, Model, Row
 from ...numerics.linalg import diagonal, epsilon, identity_like, matmul
-from ...numerics.loops import all_in_batch, checkpointed_scan, join_blocks, split_into_blocks
+from ...numerics.loops import (
+    all_in_batch,
+    checkpointed_scan,
+    even_block_size,
+    join_blocks,
+    split_into_blocks,
+)
 from ...numerics.trees import take
 from ..base import Info, Recorder
 from . import recursion
@@ -52,8 +58,7 @@ def run_in_blocks(
 ) -> tuple[Moments, tuple[Any, Info]]:
     length, width = rows.y.shape
     size, dtype = len(moments.mean), moments.mean.dtype
-    shortest = 16 if length < 1024 else 32
-    block_size = min(range(shortest, 2 * shortest), key=lambda n: length % n != 0)
+    block_size = even_block_size(length, 16 if length < 1024 else 32)
 
     def run_block(progress: _Progress, block: Row) -> tuple[_Progress, tuple[Any, Info]]:
         alike = jnp.all(block.observed == block.observed[-1:]) & jnp.all(block.transition)
@@ -92,12 +97,10 @@ def _run_exact(
     size = len(progress.moments.mean)
 
     def step(carry: Any, row: Row) -> tuple[Any, tuple[Any, Info]]:
-        before = carry[0]
-        predicted = recursion.predict(model, before, recursion.move_if_due(model, row, size))
-        after, gain, info = recursion.update(model, predicted, row)
-        return (after, gain, lax.stop_gradient(before.spread.cov)), (record(after), info)
+        after, gain, info = recursion.step(model, carry[0], row)
+        return (after, gain, lax.stop_gradient(carry[0].spread)), (record(after), info)
 
-    start = progress.moments, progress.gain, lax.stop_gradient(progress.moments.spread.cov)
+    start = progress.moments, progress.gain, lax.stop_gradient(progress.moments.spread)
     (moments, gain, previous), outputs = lax.scan(step, start, block)
 
     last = take(block, -1)
@@ -114,9 +117,9 @@ def _run_exact(
         0, len(block.y), lambda _, memory: matmul(closed_loop, memory), progress.memory
     )
     memory = jnp.where(continues, memory, identity_like(memory))
-    settled = _has_settled(cov, previous, memory, diagonal(move.noise.cov))
+    settled = _has_settled(cov, previous.cov, memory, diagonal(move.noise.cov))
     if moments.flat is not None:
-        settled &= jnp.all(moments.flat == 0)
+        settled &= jnp.all(moments.flat.directions == 0)
     return _Progress(moments, gain, last.observed, memory, settled), outputs
 
 

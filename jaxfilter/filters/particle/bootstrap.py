@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from ...distributions import Categorical, Draw, Particles
 from ...models import Model, Row
@@ -18,7 +18,7 @@ from ...numerics.loops import any_in_batch, where_needed
 from ...numerics.random import require_key, split
 from ...numerics.resampling import systematic
 from ...numerics.status import Status, first_failure, flag
-from ...numerics.trees import all_finite, as_count, as_float, as_function, float_type
+from ...numerics.trees import all_finite, as_count, as_float, as_function, compiled, float_type
 from ..base import AbstractFilter, Info, Key
 
 
@@ -73,24 +73,26 @@ class ParticleFilter(AbstractFilter):
 
     def belief(self, carry: Cloud) -> Particles | Categorical:
         if carry.states is None:
-            # A particle of zero weight may have left the domain of the dynamics.
-            lost = (carry.log_weights == -jnp.inf)[:, None] & ~jnp.isfinite(carry.points)
-            points = jnp.where(lost, 0, carry.points)
+            # A particle that overflowed has zero weight, and must not spoil the mean.
+            spoilt = (carry.log_weights == -jnp.inf)[:, None] & ~jnp.isfinite(carry.points)
+            points = jnp.where(spoilt, 0, carry.points)
             return Particles(points, carry.log_weights, angles=carry.angles)
         weights = jax.nn.softmax(carry.log_weights)
         return Categorical(jnp.zeros(carry.states, weights.dtype).at[carry.points].add(weights))
 
+    @compiled
     def predict(self, model: Model, carry: Cloud, row: Row, key: Key = None) -> Cloud:
         resample_key, move_key = split(require_key(key, self))
         due = self._is_due(carry.ess)
         points, log_weights, ess = lax.cond(
-            any_in_batch(due),
+            any_in_batch(due | (carry.log_weights.min() == -jnp.inf)),
             lambda: self._resample(resample_key, carry, due),
             lambda: (carry.points, carry.log_weights, carry.ess),
         )
         draw = model.dynamics.propagate(move_key, points, row)
         return Cloud(draw.points, _scored(log_weights, draw), ess, carry.angles, carry.states)
 
+    @compiled
     def update(self, model: Model, carry: Cloud, row: Row, key: Key = None) -> tuple[Cloud, Info]:
         log_likelihoods = model.observation.log_likelihoods(carry.points, row)
         alive = carry.log_weights != -jnp.inf
@@ -122,10 +124,19 @@ class ParticleFilter(AbstractFilter):
             return ancestors.astype(jnp.int32)
 
         arguments = lax.stop_gradient((self.resampling, key, cloud.log_weights))
-        ancestors = where_needed(due, choose, arguments, jnp.arange(self.n, dtype=jnp.int32))
+        ancestors = where_needed(due, choose, arguments, _living(cloud.log_weights))
         even = tangent_only(cloud.log_weights[ancestors]) - math.log(self.n)
         log_weights = jnp.where(due, even, cloud.log_weights)
         return cloud.points[ancestors], log_weights, jnp.where(due, self.n, cloud.ess)
+
+
+def _living(log_weights: Float[Array, " n"]) -> Int[Array, " n"]:
+    """Each particle's own index, or that of a living one if its weight is zero.
+
+    A dead particle may lie outside the domain of the dynamics, and its NaN would reach gradients.
+    """
+    indices, alive = jnp.arange(len(log_weights), dtype=jnp.int32), log_weights != -jnp.inf
+    return jnp.where(alive, indices, jnp.where(alive, indices, 0).max())
 
 
 def _scored(log_weights: Float[Array, " n"], draw: Draw) -> Float[Array, " n"]:
