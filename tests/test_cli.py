@@ -163,3 +163,15 @@ def test_the_estimate_figure_draws_the_band():
     out = jf.filter(jf.Kalman(), jf.zoo.local_level(1, 1, 0, 1), [1.0, 1.0])
     band = jf.plot.estimate(out).axes[0].collections[0].get_paths()[0].vertices[:, 1]
     assert band.max() == pytest.approx(0.8 + 1.96 * np.sqrt(0.6))
+
+
+def test_compact_dates_are_dates():
+    ts = read("year,volume\n20240131,1\n20240201,2\n").ts
+    assert np.diff(ts) == np.timedelta64(1, "D")
+
+
+def test_a_chain_is_drawn_as_probabilities(key):
+    model = jf.zoo.hidden_markov([[-1, 1], [1, -1]], [0, 3], [0.5, 0.5])
+    out = jf.filter(jf.ParticleFilter(50), model, [0.0, 3.0, 1.0], key=key)
+    drawn = jf.plot.estimate(out, truth=[0, 1, 0]).axes[0].collections[0].get_array()
+    np.testing.assert_allclose(drawn, out.probs.T)

@@ -112,9 +112,9 @@ def test_dual_enkf_counts_its_calls_to_a_black_box(key):
         calls.append(1)
         return -x + u
 
-    method, problem = DualEnKF(20, dt=0.1, duration=1.0), Problem(jf.external(simulator), 1.0, 1.0)
+    method, problem = DualEnKF(20, dt=0.1, duration=2.0), Problem(jf.external(simulator), 1.0, 1.0)
     found = solve(method, problem, key=key)
-    assert found.simulator_calls == len(calls) == found.history["simulator_calls"][-1] == 202
+    assert found.simulator_calls == len(calls) == found.history["simulator_calls"][-1] == 402
     assert_allclose(found.gain, solve(method, Problem.linear(-1, 1, 1, 1), key=key).gain)
     with pytest.raises(TypeError, match="`simulator` is wrapped in jf.external"):
         solve(Riccati(), problem)
@@ -149,3 +149,24 @@ def test_riccati_does_not_depend_on_the_units_of_each_state(horizon, x64, unit, 
                 Riccati(), Problem.linear(A, B, cost, 1.0, terminal=cost, horizon=horizon)
             )
         assert relative_error(np.asarray(found.gain) * units, expected) < tolerance
+
+
+def test_a_duration_that_is_too_short_is_a_failure(key):
+    slow = Problem.linear(-0.01, 0.01, 1.0, 1.0)
+    with pytest.raises(jf.FilterError, match="NOT_CONVERGED"):
+        solve(DualEnKF(1000), slow, key=key)
+    found = solve(DualEnKF(4000, dt=1.0, duration=500.0), slow, key=key)
+    assert_allclose(found.gain, 1 - np.sqrt(2), rtol=0.1)
+
+
+@pytest.mark.parametrize("method", [Riccati(), DualEnKF(200)])
+def test_an_equilibrium_must_be_one(key, method):
+    def pendulum(x, t, u):
+        return jnp.array([x[1], -9.81 * jnp.sin(x[0]) - x[1] + u[0]])
+
+    assert (
+        solve(method, Problem(pendulum, [1, 1], 1, equilibrium=([1, 0], 8.255)), key=key).status
+        == 0
+    )
+    with pytest.raises(jf.FilterError, match="NOT_EQUILIBRIUM"):
+        solve(method, Problem(pendulum, [1, 1], 1, equilibrium=([1, 0], 0)), key=key)

@@ -162,3 +162,22 @@ def test_covariances_read_dense():
 def test_mismatched_parts_are_named(key, prior, dynamics, error, words):
     with pytest.raises(error, match=words):
         jf.simulate(jf.Model(prior, dynamics, SEEN), 3, key=key)
+
+
+def test_small_steps_are_not_rounded_away_in_float32(float32, key):
+    creep = jf.SDE(lambda x, t, u: 0.01 + 0 * x, dt=0.001)
+    assert_allclose(moved(creep, [1000.0], 100.0, key), 1001, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: jf.NonlinearDynamics(lambda x: x),
+        lambda: jf.NonlinearDynamics(eqx.nn.MLP(1, 1, 2, 1, key=jax.random.key(0))),
+        lambda: jf.LinearDynamics(1, lambda x, t, u: 1),
+        lambda: jf.Likelihood(lambda y, x: 0),
+    ],
+)
+def test_a_function_with_the_wrong_arguments_is_named(make):
+    with pytest.raises(TypeError, match=r"must be a function of \(.*t, u\)"):
+        make()

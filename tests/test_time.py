@@ -61,6 +61,8 @@ def test_t0_is_a_date_when_the_times_are():
     assert_allclose(out.var, kalman(jf.zoo.constant_velocity(1), YS[:2], ts=[29, 60], t0=0).var)
     with pytest.raises(TypeError, match="both be dates"):
         kalman(random_walk(), YS[:2], ts=dates, t0=0)
+    with pytest.raises(TypeError, match="both be dates"):
+        kalman(random_walk(), YS[:2], ts=dates, state=kalman(random_walk(), YS).state)
 
 
 def test_large_integer_times_keep_their_gaps_across_chunks(float32):
@@ -131,12 +133,15 @@ def _constant_signal():
 
 def test_increments_of_a_constant_signal_have_a_closed_form(key):
     ts, model = np.array([0.1, 0.5, 0.6, 1.5, 2.0]), _constant_signal()
-    _, ys = jf.simulate(model, ts, key=key)
+    ys = np.asarray(jf.simulate(model, ts, key=key)[1])
     out, gaps = kalman(model, ys, ts=ts), np.diff(ts, prepend=0)
     precision, evidence = 1 + 4 * ts[-1] / 0.5, 2 * ys.sum() / 0.5
     assert_allclose([out.mean[-1, 0], out.var[-1, 0]], [evidence / precision, 1 / precision])
     ratio = evidence**2 / (2 * precision) - np.log(precision) / 2
-    assert_allclose(jf.log_likelihood_ratio(out, model, ys, ts=ts), ratio)
+    assert_allclose(jf.log_likelihood_ratio(out), ratio)
+    first = kalman(model, ys[:2], ts=ts[:2])
+    rest = kalman(model, ys[2:], ts=ts[2:], state=first.state)
+    assert_allclose(jf.log_likelihood_ratio(first) + jf.log_likelihood_ratio(rest), ratio)
     noise = stats.norm.logpdf(ys[:, 0], scale=np.sqrt(0.5 * gaps)).sum()
     assert_allclose(out.log_likelihood, ratio + noise)
     for method in (jf.EnKF(50_000), jf.ParticleFilter(50_000)):

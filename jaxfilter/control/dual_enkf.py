@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ..distributions import Particles
 from ..numerics.linalg import cholesky, identity_like, invert_lower, symmetrise
@@ -20,6 +20,8 @@ from .problem import Problem
 from .solution import AbstractController, Schedule
 
 _MAX_STEPS = 10**7
+# The start alone, with no running cost at all, leaves a loop just short of one time constant.
+_FEWEST_TIME_CONSTANTS = 1.1
 
 
 class DualEnKF(AbstractController):
@@ -31,8 +33,9 @@ class DualEnKF(AbstractController):
         Y ← Y - h f(Y, ξ/√h) - ½ h S Q (Y + n).
 
     S⁻¹ then estimates the value matrix, with an error of order n^-½ + h. B comes from m + 1
-    further calls for each gain. Over an infinite horizon, a gain that does not stabilise the
-    linear system which fits the last step's calls is reported as a failure.
+    further calls for each gain. Over an infinite horizon, the gain is tried on the linear
+    system that fits the last step's calls. It fails if that is unstable, or too slow for
+    `duration`.
 
     Args:
         n: The number of members. It must exceed the state's dimension d; 10·d is a sound floor.
@@ -86,22 +89,30 @@ class DualEnKF(AbstractController):
         covs = jnp.concatenate([covs, Particles(members).cov[None], Particles(last).cov[None]])
         values = jax.vmap(_inverse)(covs)
 
-        probes = jax.vmap(lambda t: _probe(problem, t))(times if finite else times[:1])
+        rests, probes = jax.vmap(lambda t: _probe(problem, t))(times if finite else times[:1])
         gains = -jax.vmap(problem.steering)(probes) @ values
         probe_calls = (width + 1) * (jnp.arange(1, steps + 2, dtype=dtype) if finite else 1)
         calls = self.n * jnp.arange(steps + 1, dtype=dtype) + probe_calls
-        stable = finite or is_stable(
-            _fit(members, slopes - kicks @ probes[0].T) + probes[0] @ gains[-1]
-        )
+        b = probes[-1]
+        a = _fit(members, slopes - kicks @ b.T)
         status = first_failure(
             flag(~all_finite(terminal_root), Status.INVALID_COST),
             flag(~all_finite(probes), Status.NOT_FINITE),
-            flag(~(all_finite(gains) & stable), Status.NOT_STABILISED),
+            flag(problem.drifts(rests[-1], a, b), Status.NOT_EQUILIBRIUM),
+            flag(~all_finite(gains), Status.NOT_STABILISED),
+            Status.OK if finite else self._settling_status(a + b @ gains[-1]),
         )
         kept = slice(None, None, -1) if finite else slice(-1, None)
         total = self.n * steps + (width + 1) * len(probes)
         history = {"gain": gains, "simulator_calls": calls}
         return Schedule(times[kept], gains[kept], values[-1], total, history, status)
+
+    def _settling_status(self, closed_loop: Float[Array, "d d"]) -> Int[Array, ""]:
+        margin = _FEWEST_TIME_CONSTANTS / self.duration * identity_like(closed_loop)
+        stable, fast = jax.vmap(is_stable)(jnp.stack([closed_loop, closed_loop + margin]))
+        return first_failure(
+            flag(~stable, Status.NOT_STABILISED), flag(~fast, Status.NOT_CONVERGED)
+        )
 
     def _check_sizes(self, size: int, steps: int) -> None:
         if self.n <= size:
@@ -122,12 +133,12 @@ def _inverse(cov: Float[Array, "d d"]) -> Float[Array, "d d"]:
     return symmetrise(cho_solve((cholesky(cov), True), identity_like(cov)))
 
 
-def _probe(problem: Problem, t: Array) -> Float[Array, "d m"]:
-    """B, from the response to each unit input."""
+def _probe(problem: Problem, t: Array) -> tuple[Float[Array, " d"], Float[Array, "d m"]]:
+    """The slope at the equilibrium, and B from the response to each unit input."""
     x, u = map(jnp.zeros_like, problem.equilibrium)
     inputs = jnp.vstack([u, identity_like(problem.R)])
     slopes = jax.vmap(problem.field, (None, None, 0))(x, t, inputs)
-    return (slopes[1:] - slopes[:1]).T
+    return slopes[0], (slopes[1:] - slopes[:1]).T
 
 
 def _fit(members: Float[Array, "n d"], slopes: Float[Array, "n d"]) -> Float[Array, "d d"]:

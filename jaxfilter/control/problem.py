@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from ..distributions.covariance import as_covariance, densify
 from ..models.coefficients import check_matrix, evaluate
-from ..numerics.linalg import cholesky, psd_root
+from ..numerics.linalg import cholesky, epsilon, psd_root
 from ..numerics.trees import all_finite, as_float, as_function, as_length
 
 
@@ -42,7 +42,7 @@ class Problem(eqx.Module):
         horizon: float | None = None,
         equilibrium: tuple[Any, Any] | None = None,
     ) -> None:
-        self.dynamics = as_function(dynamics, "dynamics")
+        self.dynamics = as_function(dynamics, "dynamics", "x, t, u")
         self.Q, self.R = _square(Q, "Q"), _square(R, "R")
         self.terminal = _square(1.0 if terminal is None else terminal, "terminal", len(self.Q))
         self.horizon = None if horizon is None else as_length(horizon, "horizon")
@@ -68,6 +68,13 @@ class Problem(eqx.Module):
 
     def has_valid_cost(self) -> Bool[Array, ""]:
         return all_finite((psd_root(self.Q), cholesky(self.R), psd_root(self.terminal)))
+
+    def drifts(
+        self, slope: Float[Array, " d"], a: Float[Array, "d d"], b: Float[Array, "d m"]
+    ) -> Bool[Array, ""]:
+        """Whether `slope`, at the equilibrium, exceeds the effect of rounding or short decimals."""
+        x, u = (1e-3 * jnp.abs(part) + epsilon(part) ** 0.5 for part in self.equilibrium)
+        return jnp.any(jnp.abs(slope) > jnp.abs(a) @ x + jnp.abs(b) @ u)
 
     def steering(self, input_matrix: Float[Array, "d m"]) -> Float[Array, "m d"]:
         """R⁻¹Bᵀ. The optimal gain is minus this times the value matrix."""

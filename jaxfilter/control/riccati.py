@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..numerics.loops import checkpointed_scan
 from ..numerics.riccati import riccati_flow, solve_riccati
-from ..numerics.status import Status, flag
+from ..numerics.status import Status, first_failure, flag
 from ..numerics.trees import all_finite, as_count
 from .problem import Problem
 from .solution import AbstractController, Schedule
@@ -42,9 +42,13 @@ class Riccati(AbstractController):
         else:
             times = jnp.linspace(0, problem.horizon, self.steps + 1, dtype=dtype)
             values, status = _integrate(problem, times), jnp.int32(Status.OK)
-        gains = jax.vmap(lambda t, p: -problem.steering(_linearise(problem, t)[1]) @ p)(
-            times, values
-        )
+
+        def read_off(t: Array, value: Array) -> tuple[Array, Array]:
+            (a, b), (x, u) = _linearise(problem, t), map(jnp.zeros_like, problem.equilibrium)
+            return -problem.steering(b) @ value, problem.drifts(problem.field(x, t, u), a, b)
+
+        gains, drifting = jax.vmap(read_off)(times, values)
+        status = first_failure(flag(drifting.any(), Status.NOT_EQUILIBRIUM), status)
         history = {"gain": gains[::-1], "simulator_calls": jnp.zeros_like(times)}
         return Schedule(times, gains, values[0], 0, history, status)
 

@@ -65,7 +65,9 @@ class FilterJob:
             result, ts=ts, ys=shown, truth=self.truth, labels=names if shown is not None else None
         )
         if self.config.data and self.config.data.time:
-            figure.axes[-1].set_xlabel(self.config.data.time, parse_math=False)
+            figure.axes[0 if result.probs is not None else -1].set_xlabel(
+                self.config.data.time, parse_math=False
+            )
         return Outcome(self._scores(result, self.truth), arrays, {"estimate": figure})
 
     def trial(self, key: PRNGKeyArray, changes: Changes) -> dict[str, Array]:

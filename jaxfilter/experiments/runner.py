@@ -38,7 +38,7 @@ def run_experiment(config: Config, name: str, out: Path | None, overwrite: bool)
         table = _run_sweep(job, config.sweep, config.seed)
         results = results.merge(table.rename({name: f"sweep_{name}" for name in table.data_vars}))
         for label in map(str, table.data_vars):
-            print(f"\n{label} over {config.sweep.repeats:,} repeats\n\n{_describe(table, label)}")
+            print(f"\n{label}, repeats = {config.sweep.repeats:,}\n\n{_describe(table, label)}")
             figures[f"sweep_{label}"] = plot.sweep(table, label)
 
     results.attrs = {
@@ -80,6 +80,9 @@ def _run_sweep(job: FilterJob | ControlJob, plan: Sweep, seed: int) -> xr.Datase
 
 
 def _describe(table: xr.Dataset, name: str) -> str:
+    if table.sizes["repeat"] == 1:
+        frame = table[name].to_series().reset_index().drop(columns="repeat")
+        return frame.to_string(index=False, float_format="{:.9g}".format)
     summary = summarize(table)[name]
     frame = summary.expand_dims(row=[0]).to_series().unstack("statistic")
     frame = frame[summary["statistic"].values].reset_index().drop(columns="row")

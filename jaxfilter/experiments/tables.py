@@ -108,7 +108,10 @@ def _numbers(cells: pd.DataFrame, names: list[str], decimal: str) -> np.ndarray:
 def _times(cells: pd.DataFrame, source: Data, one_step_per_row: bool) -> np.ndarray:
     text = _column(cells, source.time)
     times = _parse(text, source.decimal)
-    if np.isnan(times.iloc[0]):
+    compact_dates = text.str.fullmatch(
+        r"(1[7-9]|2[01])\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
+    ).all()
+    if compact_dates or np.isnan(times.iloc[0]):
         times = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True)
         times = times.dt.tz_localize(None)
     _refuse(times.isna(), text, "is not a time. Use all numbers, or all dates like 2020-12-31")

@@ -107,7 +107,7 @@ def _read_observations(ys: Any) -> Any:
     if ys.ndim not in (1, 2) or ys.size == 0 or jnp.iscomplexobj(ys):
         raise ValueError(
             f"`ys` must be real, of shape (T, m) or (T,), and not empty; got shape {ys.shape}. "
-            "For several series, use jax.vmap."
+            "For one number, pass [y]. For several series, use jax.vmap."
         )
     return ys[:, None] if ys.ndim == 1 else ys
 
@@ -116,7 +116,7 @@ def _read_inputs(inputs: Any, length: int) -> Any:
     def read(values: Any) -> Any:
         array = _as_array(values, "inputs")
         if array.shape[:1] != (length,):
-            raise ValueError(f"`inputs` must have {length} rows; got shape {array.shape}.")
+            raise ValueError(f"The data have {length} rows, but `inputs` has shape {array.shape}.")
         return array
 
     return jax.tree.map(read, inputs, is_leaf=lambda node: isinstance(node, list))

@@ -13,8 +13,9 @@ from ..models import Model, Row
 from ..numerics.loops import checkpointed_scan, join_blocks, split_into_blocks
 from ..numerics.random import Keys, Stream, row_keys, stream
 from ..numerics.status import Status, first_failure, flag, poison, raise_if_failed
-from ..numerics.trees import cast, compiled, concatenate, is_traced, take
+from ..numerics.trees import cast, compiled, concatenate, describe, is_traced, take
 from .data import Data, build_rows, first_cause, read_data
+from .ratio import ratio_terms
 from .results import Result, Save, State
 
 _PROGRESS_UPDATES = 50
@@ -64,7 +65,7 @@ def filter(
         ("state", state, State | None, "the `state` of an earlier result"),
     ]:
         if not isinstance(value, kind):
-            raise TypeError(f"`{name}` must be {example}; got {type(value).__name__}.")
+            raise TypeError(f"`{name}` must be {example}; got {describe(value)}.")
     model, data = read_data(model, ys, ts, t0, inputs, state and state.time)
     arguments = method, model, data, save, key if state is None else None, state
     # Inside `jit` even constant arguments give traced results.
@@ -167,7 +168,7 @@ def _advance(job: _Job, state: State, rows: Row, codes: Int[Array, " time"]) -> 
         **poison(records, failed[::every]),
         log_likelihood=terms.sum(),
         log_likelihoods=terms,
-        diagnostics=poison(infos.diagnostics, failed),
+        diagnostics=poison(infos.diagnostics | ratio_terms(job.model, rows, terms), failed),
         state=State(carry, state.key, state.rows + length, state.time, status, failed_at),
     )
 

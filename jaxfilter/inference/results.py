@@ -37,7 +37,7 @@ class Save(eqx.Module):
     ) -> None:
         self.cov = bool(cov)
         self.beliefs = bool(beliefs)
-        self.fn = None if fn is None else as_function(fn, "fn")
+        self.fn = None if fn is None else as_function(fn, "fn", "belief")
         self.every = as_count(every, "every")
 
     def record(self, belief: Any) -> dict[str, Any]:

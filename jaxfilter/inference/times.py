@@ -4,6 +4,7 @@ import datetime
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,11 +14,12 @@ from jaxtyping import Array, Float, Real
 from ..numerics.trees import is_traced
 
 
-class Instant(NamedTuple):
-    """A time as a model sees it, and what rounding took from it."""
+class Instant(eqx.Module):
+    """A time as a model sees it, what rounding took from it, and whether it was a date."""
 
     t: Any
     remainder: Any
+    dated: bool = eqx.field(static=True)
 
 
 class Timeline(NamedTuple):
@@ -53,7 +55,7 @@ class Timeline(NamedTuple):
             ts = first.t + steps.astype(jnp.result_type(first.t))
             gaps = jnp.ones(length - 1, dtype)
             lost = (first.t - ts[-1]).astype(dtype) + steps[-1].astype(dtype)
-            last = Instant(ts[-1], jnp.asarray(first.remainder, dtype).at[0].add(lost))
+            last = Instant(ts[-1], jnp.asarray(first.remainder, dtype).at[0].add(lost), first.dated)
         elif gaps is None:
             gaps = jnp.diff(ts).astype(dtype)
         assert last is not None
@@ -66,7 +68,7 @@ class Timeline(NamedTuple):
             jnp.concatenate([jnp.asarray(origin.t, kind)[None], ts[:-1]]),
             ts,
             jnp.concatenate([jnp.asarray(first_gap, dtype)[None], gaps]),
-            Instant(ts[-1], jnp.asarray(last.remainder, dtype)),
+            Instant(ts[-1], jnp.asarray(last.remainder, dtype), last.dated),
         )
 
 
@@ -96,9 +98,13 @@ def read_times(
         origin = _Times.read([0 if t0 is None else t0], "t0", dtype)
         if origin.values.shape != (1,):
             raise ValueError(f"`t0` must be one time; got shape {origin.values.shape[1:]}.")
-        if origin.dated != times.dated:
-            raise TypeError("`t0` and `ts` must both be dates, or both be numbers.")
         start, exact_start = origin.instant(0, prefer_whole=True), origin.exact(0)
+
+    if start is not None and start.dated != times.dated:
+        raise TypeError(
+            "`ts` and the time before it must both be dates, or both be numbers. That time is the "
+            "last of `state`, or `t0`, which with Increments is 0 unless you give it."
+        )
 
     exact_first, first_gap = times.exact(0), None
     if start is None:
@@ -158,13 +164,13 @@ class _Times(NamedTuple):
         value, exact = self.values[index], self.exact(index)
         remainder = np.zeros(2, self.dtype)
         if not isinstance(exact, Fraction):
-            return Instant(value, remainder)
+            return Instant(value, remainder, self.dated)
         if prefer_whole and exact.denominator == 1 and abs(exact) < 2**30:
             value = np.asarray(int(exact), jax.dtypes.canonicalize_dtype(int))
         lost = exact - _fraction(value)
         remainder[0] = float(lost)
         remainder[1] = float(lost - _fraction(remainder[0]))
-        return Instant(np.asarray(value), remainder)
+        return Instant(np.asarray(value), remainder, self.dated)
 
 
 def _as_numbers_or_dates(times: Any, name: str) -> np.ndarray:
@@ -173,7 +179,9 @@ def _as_numbers_or_dates(times: Any, name: str) -> np.ndarray:
     if array.dtype == object and all(isinstance(x, datetime.date) for x in array.flat):
         array = np.array([_in_utc(x) for x in array.flat], "datetime64[us]").reshape(array.shape)
     if array.dtype.kind not in "iufMm":
-        raise TypeError(f"`{name}` must hold numbers or dates; got {array.dtype}.")
+        raise TypeError(
+            f"`{name}` must hold numbers or dates, not text or periods; got {array.dtype}."
+        )
     return array
 
 
@@ -218,9 +226,8 @@ def _as_float(instant: Instant, dtype: Any) -> Instant:
     t = jnp.asarray(instant.t)
     rounded = t.astype(dtype)
     lost = (t - rounded.astype(t.dtype)).astype(dtype)
-    return Instant(
-        rounded, jnp.asarray(instant.remainder, dtype).at[0].add(lax.stop_gradient(lost))
-    )
+    remainder = jnp.asarray(instant.remainder, dtype).at[0].add(lax.stop_gradient(lost))
+    return Instant(rounded, remainder, instant.dated)
 
 
 def _gap(start: Instant, end: Instant, dtype: Any) -> Float[Array, ""]:

@@ -32,13 +32,7 @@ def evaluate(
     """Call a user's function and check that it returns `shape`, or any vector if that is None."""
     if isinstance(fn, External):
         return fn.call(shape, dtype, args)
-    try:
-        value = jnp.asarray(fn(*args))
-    except jax.errors.TracerArrayConversionError as error:
-        raise TypeError(
-            f"{name} hands a traced value to NumPy. Use jax.numpy functions and arrays in it, or "
-            "wrap a NumPy simulator in jf.external."
-        ) from error
+    value = jnp.asarray(_call(fn, name, *args))
     expected = (value.size,) if shape is None else shape
     if value.shape != expected and (value.ndim > 1 or not value.size == math.prod(expected) == 1):
         wanted = "a vector" if shape is None else f"shape {shape}"
@@ -48,29 +42,31 @@ def evaluate(
     return value.reshape(expected).astype(dtype)
 
 
-def as_coefficient(value: Any, name: str) -> Coefficient:
+def as_coefficient(value: Any, name: str, arguments: str = "t, u") -> Coefficient:
     if callable(value):
-        return as_function(value, name)
+        return as_function(value, name, arguments)
     return _checked_rank(as_float(value, name), name)
 
 
-def as_optional(value: Any, name: str) -> Coefficient | None:
-    return None if value is None else as_coefficient(value, name)
+def as_optional(value: Any, name: str, arguments: str = "t, u") -> Coefficient | None:
+    return None if value is None else as_coefficient(value, name, arguments)
 
 
 def as_noise(value: Any, name: str = "cov") -> Noise:
-    return as_function(value, name) if callable(value) else as_covariance(value, name)
+    return as_function(value, name, "t, u") if callable(value) else as_covariance(value, name)
 
 
 def value_at(coefficient: Coefficient, name: str, context: Context) -> Float[Array, "..."]:
     if callable(coefficient):
-        coefficient = _checked_rank(as_float(coefficient(context.t, context.u), name), name)
+        coefficient = _checked_rank(
+            as_float(_call(coefficient, f"`{name}`", context.t, context.u), name), name
+        )
     return coefficient.astype(context.dtype)
 
 
 def noise_at(noise: Noise, name: str, size: int, context: Context) -> AbstractCovariance:
     if callable(noise):
-        noise = as_covariance(noise(context.t, context.u), name)
+        noise = as_covariance(_call(noise, f"`{name}`", context.t, context.u), name)
     return cast(noise, context.dtype).sized(size, name)
 
 
@@ -128,6 +124,16 @@ class AbstractAffine(eqx.Module):
             check_matrix(gain, f"{owner}'s `input_matrix`", rows, len(u))
             shift = shift + apply(gain, u)
         return matrix, shift
+
+
+def _call(fn: Callable[..., Any], name: str, *args: Any) -> Any:
+    try:
+        return fn(*args)
+    except jax.errors.TracerArrayConversionError as error:
+        raise TypeError(
+            f"{name} hands a traced value to NumPy. Use jax.numpy functions and arrays in it, or "
+            "wrap a NumPy simulator in jf.external."
+        ) from error
 
 
 def _checked_rank(array: Float[Array, "..."], name: str) -> Float[Array, "..."]:

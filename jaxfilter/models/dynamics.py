@@ -65,7 +65,7 @@ class NonlinearDynamics(AbstractDynamics):
     angles: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(self, fn: Callable[..., Any], cov: Any = None, *, angles: Any = ()) -> None:
-        self.fn = as_function(fn, "fn")
+        self.fn = as_function(fn, "fn", "x, t, u")
         self.noise = None if cov is None else as_noise(cov)
         self.angles = as_angles(angles)
 
@@ -112,8 +112,10 @@ class SampledDynamics(AbstractDynamics):
         angles: Any = (),
         reparameterised: bool | None = None,
     ) -> None:
-        self.sample = as_function(sample, "sample")
-        self.log_prob = None if log_prob is None else as_function(log_prob, "log_prob")
+        self.sample = as_function(sample, "sample", "key, x, t, u")
+        self.log_prob = (
+            None if log_prob is None else as_function(log_prob, "log_prob", "x_next, x, t, u")
+        )
         self.angles = as_angles(angles)
         self.reparameterised = reparameterised
 

@@ -162,7 +162,7 @@ class NonlinearObservation(AbstractGaussianObservation):
     angles: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(self, fn: Callable[..., Any], cov: Any, *, angles: Any = ()) -> None:
-        self.fn = as_function(fn, "fn")
+        self.fn = as_function(fn, "fn", "x, t, u")
         self.noise = as_noise(cov)
         self.angles = as_angles(angles)
 
@@ -233,8 +233,8 @@ class Likelihood(AbstractObservation):
     def __init__(
         self, log_prob: Callable[..., Any], sample: Callable[..., Any] | None = None
     ) -> None:
-        self.log_prob = as_function(log_prob, "log_prob")
-        self.sample = None if sample is None else as_function(sample, "sample")
+        self.log_prob = as_function(log_prob, "log_prob", "y, x, t, u")
+        self.sample = None if sample is None else as_function(sample, "sample", "key, x, t, u")
 
     def log_likelihoods(self, points: Shaped[Array, "n ..."], row: Row) -> Float[Array, " n"]:
         present = row.observed.any()

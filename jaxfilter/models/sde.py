@@ -57,8 +57,8 @@ class SDE(AbstractDynamics):
         max_steps: int | None = None,
         angles: Any = (),
     ) -> None:
-        self.drift = as_function(drift, "drift")
-        self.diffusion = as_optional(diffusion, "diffusion")
+        self.drift = as_function(drift, "drift", "x, t, u")
+        self.diffusion = as_optional(diffusion, "diffusion", "x, t, u")
         self.dt = as_length(dt, "dt")
         self.max_steps = None if max_steps is None else as_count(max_steps, "max_steps")
         self.angles = as_angles(angles)
@@ -88,24 +88,28 @@ class SDE(AbstractDynamics):
         count = self._count(row)
         h = row.dt / count.astype(row.dt.dtype)
 
-        def field(points: Array, t: Array) -> Array:
+        # Steps add up apart from the start, which would round small ones away.
+        def field(offsets: Array, t: Array) -> Array:
             def drift(x: Array) -> Array:
                 return evaluate(self.drift, "SDE's `drift`", x.shape, x.dtype, x, t, row.u)
 
-            return jax.vmap(drift)(points)
+            return jax.vmap(drift)(points + offsets)
 
-        def step(index: Array, points: Array) -> Array:
+        def step(index: Array, offsets: Array) -> Array:
             t = row.t_prev.astype(h.dtype) + index.astype(h.dtype) * h
             if self.diffusion is None:
-                return runge_kutta(field, points, t, h)
-            kick = self._kick(self.diffusion, jax.random.fold_in(key, index), points, t, row.u)
-            return heun(field, points, t, h, safe_sqrt(h) * kick)
+                return runge_kutta(field, offsets, t, h)
+            kick = self._kick(
+                self.diffusion, jax.random.fold_in(key, index), points + offsets, t, row.u
+            )
+            return heun(field, offsets, t, h, safe_sqrt(h) * kick)
 
+        offsets = jnp.zeros_like(points)
         if self.max_steps == 1:
-            moved = step(jnp.int32(0), points)
+            offsets = step(jnp.int32(0), offsets)
         else:
-            moved = repeat(step, jnp.minimum(count, self.max_steps), self.max_steps, points)
-        return Draw(poison(wrap(moved, self.angles), count > self.max_steps))
+            offsets = repeat(step, jnp.minimum(count, self.max_steps), self.max_steps, offsets)
+        return Draw(poison(wrap(points + offsets, self.angles), count > self.max_steps))
 
     def status(self, row: Row | None = None) -> Int[Array, ""]:
         if row is None or self.max_steps is None:

@@ -120,7 +120,10 @@ def triangularise(root: Float[Array, "n k"]) -> tuple[Float[Array, "n n"], Float
         columns.append(jnp.pad(scale * products, (index, 0)))
         basis.append(scale * root[0])
         root = root[1:] - (products[1:] / squared_norm)[:, None] * root[:1]
-    return jnp.stack(columns, axis=1), jnp.stack(basis, axis=1)
+    # Its basis is less orthogonal, and needs the same projections in the same order.
+    rows = jnp.stack(basis)
+    overlaps = identity_like(rows) + jnp.tril(matmul(rows, rows.T), -1)
+    return jnp.stack(columns, axis=1), matmul(invert_lower(overlaps), rows).T
 
 
 def small_cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:

@@ -25,6 +25,8 @@ class Status(enum.IntEnum):
     INVALID_SETTING = 11
     INVALID_COST = 12
     NOT_STABILISED = 13
+    NOT_CONVERGED = 14
+    NOT_EQUILIBRIUM = 15
 
     @property
     def message(self) -> str:
@@ -35,7 +37,8 @@ _MESSAGES = {
     Status.OK: "success",
     Status.NOT_FINITE: (
         "the computation produced NaN or infinity. Look for a NaN in the parameters or inputs, "
-        "a function used outside its domain, unstable dynamics or too long a step"
+        "a Likelihood that does not handle a partly missing row, a function used outside its "
+        "domain, unstable dynamics or too long a step"
     ),
     Status.INVALID_COVARIANCE: "a covariance is not finite, symmetric and positive semidefinite",
     Status.INVALID_PROBABILITIES: (
@@ -74,6 +77,14 @@ _MESSAGES = {
         "no stabilising gain was found. The system may not be stabilisable, or Q may miss a mode "
         "(add a small multiple of the identity). With DualEnKF, also try more members, a "
         "shorter dt or a longer duration"
+    ),
+    Status.NOT_CONVERGED: (
+        "the closed loop is too slow for the gain to have settled. Raise `duration` to several "
+        "of its time constants"
+    ),
+    Status.NOT_EQUILIBRIUM: (
+        "the dynamics do not vanish at the equilibrium. Give `equilibrium=(x, u)`, a state and "
+        "an input that holds it"
     ),
 }
 

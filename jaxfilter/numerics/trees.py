@@ -1,6 +1,8 @@
 """Turning arguments into pytrees that every JAX transformation accepts."""
 
+import contextlib
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -31,6 +33,8 @@ def as_float(value: Any, name: str, *, scalar: bool = False) -> Float[Array, "..
 
 def as_count(value: Any, name: str, minimum: int = 1) -> int:
     """`value` as a Python integer, for sizes that fix the shape of a program."""
+    if is_traced(value):
+        raise TypeError(f"`{name}` fixes a shape, so it cannot be traced. Give a sweep integers.")
     try:
         count = operator.index(value)
     except TypeError:
@@ -45,7 +49,7 @@ def as_length(value: Any, name: str) -> float:
     if is_traced(value):
         raise TypeError(
             f"`{name}` sets a number of steps, so it cannot be traced or batched. In a sweep, "
-            "name its axis in `static`."
+            "name it in `static` (in a config, `sweep.static`)."
         )
     if not 0 < float(value) < float("inf"):
         raise ValueError(f"`{name}` must be positive and finite; got {value}.")
@@ -61,10 +65,25 @@ class Static(eqx.Module):
         return self.wrapped(*args, **kwargs)
 
 
-def as_function(fn: Any, name: str) -> Callable[..., Any]:
-    """`fn` with its parameters as leaves and its plain functions static."""
+def describe(value: Any) -> str:
+    return (
+        f"the class {value.__name__}, not called"
+        if isinstance(value, type)
+        else type(value).__name__
+    )
+
+
+def as_function(fn: Any, name: str, arguments: str) -> Callable[..., Any]:
+    """`fn`, which must accept `arguments`, with parameters as leaves and plain functions static."""
     if not callable(fn):
-        raise TypeError(f"`{name}` must be a function; got {type(fn).__name__}.")
+        raise TypeError(f"`{name}` must be a function of ({arguments}); got {describe(fn)}.")
+    try:
+        with contextlib.suppress(ValueError):
+            inspect.signature(fn, follow_wrapped=isinstance(fn, eqx.Module)).bind(
+                *arguments.split(",")
+            )
+    except TypeError as error:
+        raise TypeError(f"`{name}` must be a function of ({arguments}): {error}.") from None
     return jax.tree.map(lambda leaf: Static(leaf) if callable(leaf) else leaf, fn)
 
 

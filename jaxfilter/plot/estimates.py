@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from ..inference import Result
 
@@ -22,6 +23,8 @@ def estimate(
 ) -> Figure:
     """The filtered mean of each component, with a band of ±1.96 standard deviations.
 
+    For a finite chain, it is the probability of each state.
+
     Args:
         result: The result of `filter`.
         ts: The time of each saved row.
@@ -35,6 +38,8 @@ def estimate(
     for name, values in [("ts", ts), ("ys", ys), ("truth", truth)]:
         if values is not None and len(values) != len(mean):
             raise ValueError(f"`{name}` has {len(values)} rows, but `result` saved {len(mean)}.")
+    if result.probs is not None:
+        return _probabilities(np.asarray(result.probs), ts, truth)
     ys, truth = (None if v is None else np.asarray(v).reshape(len(mean), -1) for v in (ys, truth))
     shown = range(min(mean.shape[1], _DEFAULT_PANELS)) if components is None else components
     figure = Figure(figsize=(9, 2.4 + 1.6 * len(shown)), layout="constrained")
@@ -53,4 +58,17 @@ def estimate(
     figure.legend(
         *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
     )
+    return figure
+
+
+def _probabilities(probs: np.ndarray, ts: np.ndarray, truth: Any) -> Figure:
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    panel, states = figure.subplots(), np.arange(probs.shape[1])
+    mesh = panel.pcolormesh(ts, states, probs.T, shading="nearest", cmap="Blues", vmin=0, vmax=1)
+    if truth is not None:
+        panel.step(ts, np.ravel(truth), where="mid", color="C1", linewidth=1, label="truth")
+        figure.legend(loc="outside lower center", frameon=False)
+    panel.set(xlabel="time", ylabel="state")
+    panel.yaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.colorbar(mesh, label="probability")
     return figure

@@ -52,6 +52,9 @@ def sweep(table: xr.Dataset, name: str, along: str | None = None) -> Figure:
         if _spans_decades(heights):
             panel.set_yscale("log")
         panel.grid(alpha=0.3, which="both")
+    if values.sizes["repeat"] == 1:
+        spread.remove()
+        centre.set(title="", subplotspec=figure.add_gridspec()[0])
     if others:
         centre.legend(frameon=False)
     return figure

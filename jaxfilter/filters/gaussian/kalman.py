@@ -76,9 +76,10 @@ def _gaussian_prior(model: Model) -> Gaussian:
         ("prior", isinstance(model.prior, Gaussian), "a jf.Gaussian prior"),
     ]:
         if not fits:
+            part = getattr(model, name)
             raise TypeError(
                 f"Kalman needs {wanted}, but `model.{name}` is a "
-                f"{type(getattr(model, name)).__name__}. ParticleFilter serves any model."
+                f"{type(getattr(part, 'law', part)).__name__}. ParticleFilter serves any model."
             )
     assert isinstance(model.prior, Gaussian)
     return model.prior

@@ -62,7 +62,7 @@ class ParticleFilter(AbstractFilter):
         self, n: int, resampling: Callable[..., Any] = systematic, threshold: Any = 0.5
     ) -> None:
         self.n = as_count(n, "n")
-        self.resampling = as_function(resampling, "resampling")
+        self.resampling = as_function(resampling, "resampling", "key, log_weights")
         self.threshold = as_float(threshold, "threshold", scalar=True)
 
     def init(self, model: Model, key: Key = None) -> Cloud:
