@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -42,10 +43,9 @@ def measure(library, name, seed):
 
 
 def difference(answer, reference):
-    answer, reference = np.array(answer), np.array(reference)
-    return np.max(
-        np.abs(answer - reference) / np.maximum(np.abs(reference), 1e-4 * np.abs(reference).max())
-    )
+    """The largest difference in any part of an answer, relative to that part's largest entry."""
+    parts = zip(answer, reference, strict=True)
+    return np.max([np.abs(np.subtract(a, b)).max() / np.abs(b).max() for a, b in parts])
 
 
 def main():
@@ -53,7 +53,10 @@ def main():
     parser.add_argument("rows", nargs="*", help=f"prefixes of: {', '.join(ROWS)}")
     parser.add_argument("--seed", type=int, default=0, help="for the models and the data")
     parser.add_argument("--no-install", action="store_true", help="the JAX peers are installed")
+    parser.add_argument("--philox", action="store_true", help="give cuthbert Philox keys")
     options = parser.parse_args()
+    if options.philox:
+        os.environ["PEER_GENERATOR"] = "philox4x32"
     names = [name for name in ROWS if name.startswith(tuple(options.rows) or "")]
     if not names:
         parser.error("no row matches")

@@ -24,7 +24,8 @@ def measure(library, name, seed):
 
     def timed():
         start = time.perf_counter()
-        answer = np.asarray(call())
+        answer = call()
+        answer = [np.asarray(part) for part in (answer if isinstance(answer, tuple) else [answer])]
         return time.perf_counter() - start, answer
 
     first, answer = timed()
@@ -36,7 +37,7 @@ def measure(library, name, seed):
         "seconds": statistics.median(times),
         "first_call": first,
         "peak_mb": peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024),
-        "answer": answer.ravel().tolist(),
+        "answer": [part.ravel().tolist() for part in answer],
         "version": importlib.metadata.version(library),
     }
 

@@ -1,5 +1,7 @@
 """cuthbert, under `jit`. Outputs that go unused are compiled away, which favours it."""
 
+import os
+
 import cuthbert
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,8 @@ from cuthbertlib.resampling import adaptive, systematic
 
 from ..rows import LORENZ, VOLATILITY, lorenz_step, mean_rmse
 from .transforms import kalman_call
+
+GENERATOR = os.environ.get("PEER_GENERATOR")
 
 
 def kalman(row, data):
@@ -27,7 +31,7 @@ def kalman(row, data):
 
         method = kalman_filter.build_filter(jnp.zeros(d), jnp.eye(d), dynamics, observation)
         out = cuthbert.filter(method, jnp.arange(row.length), method.init_prepare())
-        return out.log_normalizing_constant[-1], out.mean, jnp.sum(out.chol_cov**2, axis=-1)
+        return out.log_normalizing_constant[-1], out.mean[1:], jnp.sum(out.chol_cov[1:] ** 2, -1)
 
     return kalman_call(row, data, run)
 
@@ -54,7 +58,7 @@ def particle(row, data):
         out = cuthbert.filter(method, ys, method.init_prepare(key=first), key=rest)
         return out.log_normalizing_constant[-1]
 
-    ys, key = jnp.asarray(data.ys), jax.random.key(0)
+    ys, key = jnp.asarray(data.ys), jax.random.key(0, impl=GENERATOR)
     if not row.batch:
         single = jax.jit(run)
         return lambda: single(key, ys)
@@ -82,5 +86,5 @@ def ensemble(row, data):
         out = cuthbert.filter(method, ys, method.init_prepare(key=first), key=rest)
         return out.ensemble[1:].mean(axis=1)
 
-    ys, key = jnp.asarray(data.ys), jax.random.key(0)
+    ys, key = jnp.asarray(data.ys), jax.random.key(0, impl=GENERATOR)
     return lambda: mean_rmse(run(key, ys), data)

@@ -26,7 +26,12 @@ def kalman(row, data):
     if row.gradient or row.batch:
         return kalman_call(row, data, run)
     model, inputs = build(data.F, data.Q, data.H, data.R), data.H if row.varying else None
-    return lambda: jf.filter(jf.Kalman(), model, data.ys, inputs=inputs).log_likelihood
+
+    def call():
+        out = jf.filter(jf.Kalman(), model, data.ys, inputs=inputs)
+        return out.log_likelihood, out.mean, out.var
+
+    return call
 
 
 def particle(row, data):

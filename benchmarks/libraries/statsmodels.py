@@ -12,4 +12,9 @@ def kalman(row, data):
     model["state_cov"], model["obs_cov"] = data.Q, data.R
     model.initialize_known(np.zeros(row.size), np.eye(row.size))
     unused = kf.MEMORY_CONSERVE & ~(kf.MEMORY_NO_FILTERED | kf.MEMORY_NO_LIKELIHOOD)
-    return lambda: model.filter(conserve_memory=unused).llf_obs.sum()
+
+    def run():
+        out = model.filter(conserve_memory=unused)
+        return out.llf_obs.sum(), out.filtered_state.T, np.diagonal(out.filtered_state_cov)
+
+    return run
