@@ -42,6 +42,22 @@ def measure(library, name, seed):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def measure_in_turns(name, seed, rounds):
+    """Each library's best round. Taking turns spreads a busy machine's noise over them all."""
+    libraries = ("jaxfilter", *ROWS[name].peers)
+    turns = [
+        {library: measure(library, name, seed) for library in libraries} for _ in range(rounds)
+    ]
+
+    def best(library):
+        times = {
+            key: min(turn[library][key] for turn in turns) for key in ("seconds", "first_call")
+        }
+        return turns[0][library] | times
+
+    return {library: best(library) for library in libraries}
+
+
 def difference(answer, reference):
     """The largest difference in any part of an answer, relative to that part's largest entry."""
     parts = zip(answer, reference, strict=True)
@@ -52,6 +68,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"prefixes of: {', '.join(ROWS)}")
     parser.add_argument("--seed", type=int, default=0, help="for the models and the data")
+    parser.add_argument("--rounds", type=int, default=3, help="processes per library and row")
     parser.add_argument("--no-install", action="store_true", help="the JAX peers are installed")
     parser.add_argument("--philox", action="store_true", help="give cuthbert Philox keys")
     options = parser.parse_args()
@@ -70,9 +87,7 @@ def main():
     ratios, versions, disagreements = [], {}, []
     for name in names:
         row = ROWS[name]
-        runs = {
-            library: measure(library, name, options.seed) for library in ("jaxfilter", *row.peers)
-        }
+        runs = measure_in_turns(name, options.seed, options.rounds)
         versions |= {library: run["version"] for library, run in runs.items()}
         ours = runs.pop("jaxfilter")
         ratios.append(min(run["seconds"] for run in runs.values()) / ours["seconds"])

@@ -93,9 +93,9 @@ def test_most_of_a_long_series_takes_the_shortcut(monkeypatch):
         return settled(*arguments)
 
     monkeypatch.setattr(steady, "_run_settled", counted)
-    kalman(as_model(random_system(5, 2, 1)), noise_data(0, 32 * 40, 1))
+    kalman(as_model(random_system(5, 2, 1)), noise_data(0, 25 * 50, 1))
     jax.effects_barrier()
-    assert len(calls) >= 35
+    assert len(calls) >= 45
 
 
 def test_blocks_have_the_gradient_of_single_steps():

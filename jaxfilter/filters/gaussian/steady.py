@@ -5,6 +5,7 @@ has also forgotten where it started. The second test makes the derivatives settl
 in which components are missing starts the recursion again.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from ...models import LinearDynamics, LinearObservation, Model, Row
 from ...numerics.linalg import diagonal, epsilon, identity_like, matmul
 from ...numerics.loops import (
     all_in_batch,
+    any_in_batch,
     checkpointed_scan,
     even_block_size,
     join_blocks,
@@ -58,15 +60,15 @@ def run_in_blocks(
 ) -> tuple[Moments, tuple[Any, Info]]:
     length, width = rows.y.shape
     size, dtype = len(moments.mean), moments.mean.dtype
-    block_size = even_block_size(length, 16 if length < 1024 else 32)
+    # Each block has a fixed cost, and the first few run unsettled, so the best size goes as √T.
+    block_size = even_block_size(length, min(max(math.isqrt(length // 2), 16), 64))
 
     def run_block(progress: _Progress, block: Row) -> tuple[_Progress, tuple[Any, Info]]:
-        alike = jnp.all(block.observed == block.observed[-1:]) & jnp.all(block.transition)
-        continues = alike & jnp.all(block.observed[-1] == progress.observed)
+        continues = jnp.all(block.observed == progress.observed[None, :])
         # A batch member that has failed must not hold the others back.
         failed = jnp.isnan(progress.moments.mean[0])
         return lax.cond(
-            all_in_batch(progress.settled & continues | failed),
+            all_in_batch(progress.settled & continues & jnp.all(block.transition) | failed),
             lambda: _run_settled(model, progress, block, record),
             lambda: _run_exact(model, progress, block, record, continues),
         )
@@ -113,9 +115,8 @@ def _run_exact(
         )
     )
     closed_loop = move.matrix - matmul(gain_matrix, matmul(matrix, move.matrix))
-    memory = lax.fori_loop(
-        0, len(block.y), lambda _, memory: matmul(closed_loop, memory), progress.memory
-    )
+    moves = jnp.where(any_in_batch(continues), jnp.sum(block.transition), 0)
+    memory = lax.fori_loop(0, moves, lambda _, memory: matmul(closed_loop, memory), progress.memory)
     memory = jnp.where(continues, memory, identity_like(memory))
     settled = _has_settled(cov, previous.cov, memory, diagonal(move.noise.cov))
     if moments.flat is not None:
@@ -142,13 +143,14 @@ def _run_settled(
 ) -> tuple[_Progress, tuple[Any, Info]]:
     moments, gain = progress.moments, progress.gain
 
-    def step(mean: Array, row: Row) -> tuple[Array, tuple[Array, Array]]:
+    def step(mean: Array, row: Row) -> tuple[Array, Array]:
         matrix, shift, _ = recursion.move_into(model, row, len(mean))
         predicted = recursion.predict_mean(model, mean, matrix, shift)
-        mean, innovation = recursion.update_mean(model, predicted, row, gain)
-        return mean, (mean, innovation)
+        return recursion.update_mean(model, predicted, row, gain)
 
-    mean, (means, innovations) = lax.scan(step, moments.mean, block)
+    # The loop keeps only the means, which makes it small enough for XLA to run as one kernel.
+    mean, earlier = lax.scan(lambda mean, row: (step(mean, row)[0], mean), moments.mean, block)
+    means, innovations = jax.vmap(step)(earlier, block)
     records = jax.vmap(lambda mean: record(moments._replace(mean=mean)))(means)
     infos = jax.vmap(recursion.report, (0, 0, None))(innovations, block, gain)
     return progress._replace(moments=moments._replace(mean=mean)), (records, infos)
