@@ -8,12 +8,20 @@ import resource
 import statistics
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
 from .rows import ROWS, make_data
 
 _SECONDS, _FEWEST_CALLS, _MOST_CALLS = 2.0, 5, 200
+
+
+def peak_bytes():
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux that counter starts from the peak of the parent process.
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def measure(library, name, seed):
@@ -32,11 +40,10 @@ def measure(library, name, seed):
     times = []
     while len(times) < _FEWEST_CALLS or (sum(times) < _SECONDS and len(times) < _MOST_CALLS):
         times.append(timed()[0])
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {
         "seconds": statistics.median(times),
         "first_call": first,
-        "peak_mb": peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024),
+        "peak_mb": peak_bytes() / 1e6,
         "answer": [part.ravel().tolist() for part in answer],
         "version": importlib.metadata.version(library),
     }

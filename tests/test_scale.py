@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -15,19 +16,18 @@ pytestmark = pytest.mark.heavy
 
 def peak_bytes(call):
     script = f"""
-import resource, sys, jax, jaxfilter as jf
+import jax, jaxfilter as jf
+from benchmarks.measure import peak_bytes
 key, model = jax.random.key(0), jf.zoo.stochastic_volatility()
 def total(model, n, length):
     _, ys = jf.simulate(jf.zoo.stochastic_volatility(), length, key=key)
     return jf.filter(jf.ParticleFilter(n), model, ys, key=key).log_likelihood
 jax.block_until_ready({call})
-if sys.platform == "linux":
-    # The usual counter starts from the peak of the parent process.
-    print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
-else:
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+print(peak_bytes())
 """
-    return int(subprocess.check_output([sys.executable, "-c", script]))
+    return int(
+        subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parent.parent)
+    )
 
 
 def test_a_long_particle_filter_stays_under_a_gigabyte():
