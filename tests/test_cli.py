@@ -47,17 +47,20 @@ def test_a_users_file_and_settings():
     assert "-3.382261" in run(NILE, "--data", "mine.csv", settings=ones)
 
 
+@pytest.mark.heavy
 def test_the_volatility_sweep_narrows_with_n():
     run(CONFIGS / "stochastic_volatility.toml", settings=["sweep.method.n=[30, 480]"])
     spread = stored("stochastic_volatility")["sweep_log_likelihood"].std("repeat")
     assert 3 < spread[0] / spread[1] < 5.5
 
 
+@pytest.mark.heavy
 def test_the_lorenz_config_scores_as_published():
     run(CONFIGS / "lorenz96.toml", settings=["sweep.method.inflation=[1.06]", "sweep.repeats=3"])
     assert stored("lorenz96")["sweep_rmse"].median() == pytest.approx(0.22, rel=0.05)
 
 
+@pytest.mark.heavy
 def test_the_control_sweep_improves_with_n():
     run(CONFIGS / "dual_enkf.toml", settings=["sweep.method.n=[100, 900]", "sweep.repeats=5"])
     errors = stored("dual_enkf")["sweep_gain_error"].mean("repeat")

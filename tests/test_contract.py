@@ -130,6 +130,7 @@ class TestFilter:
             )
             assert_mean_near(jax.vmap(slope, (None, 0))(THETA, KEYS), score, entry.bias)
 
+    @pytest.mark.heavy
     def test_second_derivatives_agree_in_both_modes(self, entry):
         def total(theta):
             return run(entry, theta, GAPPY[:3]).log_likelihood

@@ -81,6 +81,7 @@ def test_time_varying_dynamics_and_the_policy():
 
 
 @pytest.mark.parametrize("n", [25, 100, 400])
+@pytest.mark.heavy
 def test_dual_enkf_error_falls_as_the_root_of_n(n):
     problem = companion([0.35, 0.82], horizon=2.0)
     exact = np.linalg.inv(solve(Riccati(), problem).value_matrix)
@@ -94,10 +95,11 @@ def test_dual_enkf_error_falls_as_the_root_of_n(n):
     [
         (companion([0.35, 0.82]), 100, 0, 0.25),
         (chain(2, **WEIGHTED), 1000, 0, 0.065),
-        pytest.param(companion(CANON_10), 1000, 0, 0.14, marks=pytest.mark.heavy),
-        pytest.param(chain(5), 1000, 0.035, 0.065, marks=pytest.mark.heavy),
+        (companion(CANON_10), 1000, 0, 0.14),
+        (chain(5), 1000, 0.035, 0.065),
     ],
 )
+@pytest.mark.heavy
 def test_dual_enkf_gain_errors(problem, n, low, high):
     found = jax.vmap(lambda key: solve(DualEnKF(n), problem, key=key))(KEYS[:40])
     best = solve(Riccati(), problem).gain

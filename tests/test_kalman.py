@@ -85,17 +85,26 @@ def test_blocks_agree_with_statsmodels_across_changing_gaps(d, m):
     assert_allclose(out.log_likelihoods, peer.llf_obs, atol=1e-11)
 
 
-def test_most_of_a_long_series_takes_the_shortcut(monkeypatch):
+@pytest.fixture
+def settled_blocks(monkeypatch):
+    """Counts the blocks of a run that take the fixed gain."""
     calls, settled = [], steady._run_settled
 
     def counted(*arguments):
         jax.debug.callback(lambda: calls.append(1))
         return settled(*arguments)
 
+    def count(model, ys):
+        kalman(model, ys)
+        jax.effects_barrier()
+        return len(calls)
+
     monkeypatch.setattr(steady, "_run_settled", counted)
-    kalman(as_model(random_system(5, 2, 1)), noise_data(0, 25 * 50, 1))
-    jax.effects_barrier()
-    assert len(calls) >= 45
+    return count
+
+
+def test_most_of_a_long_series_takes_the_shortcut(settled_blocks):
+    assert settled_blocks(as_model(random_system(5, 2, 1)), noise_data(0, 25 * 50, 1)) >= 45
 
 
 def test_blocks_have_the_gradient_of_single_steps():
@@ -125,9 +134,9 @@ def test_a_prior_at_the_fixed_point_does_not_freeze_the_gradient(q):
     assert_allclose(slope(jf.Kalman()), slope(RowByRow()), rtol=1e-9)
 
 
-def test_float32_blocks_do_not_freeze_a_slowly_settling_variance(float32):
-    model, ys = jf.zoo.local_level(1e-7, 1, 0, 1), noise_data(0, 40_000, 1)
-    assert_allclose(kalman(model, ys).var, jf.filter(RowByRow(), model, ys).var, rtol=1e-6)
+def test_a_variance_that_still_creeps_is_not_frozen(float32, settled_blocks):
+    # From row 9,000 a step changes it by under 32 eps, while it is still 0.7% from its limit.
+    assert settled_blocks(jf.zoo.local_level(1e-7, 1, 0, 1), noise_data(0, 15_000, 1)) == 0
 
 
 @pytest.mark.parametrize("period", [4, 12])

@@ -56,6 +56,7 @@ def test_likelihood_is_unbiased_with_few_particles(key, threshold):
 
 
 @pytest.mark.parametrize("method", [jf.ParticleFilter, jf.EnKF])
+@pytest.mark.heavy
 def test_error_falls_as_the_root_of_n(method):
     system, ys = random_system(0, 2, 2), noise_data(0, 10, 2)
     exact = joint_gaussian(system, ys).mean
@@ -87,6 +88,7 @@ def _chain(theta, kind):
 
 
 @pytest.mark.parametrize("kind", ["chain", "jumps", "sampled"])
+@pytest.mark.heavy
 def test_finite_chains_and_their_score(kind):
     def exact(theta):
         likelihoods = stats.norm.pdf(CHAIN_DATA[:, None], LEVELS)
@@ -112,6 +114,7 @@ def _counts(rate, log_prob=None):
     return jf.Model(jf.Gaussian(0, 1), dynamics, jf.LinearObservation(1, 1))
 
 
+@pytest.mark.heavy
 def test_a_poisson_draw_is_differentiated_through_its_density():
     def exact(rate):
         return np.log(
@@ -136,6 +139,7 @@ def test_a_discrete_draw_without_density_refuses_differentiation(key, method):
         jax.grad(total)(3.0)
 
 
+@pytest.mark.heavy
 def test_a_numpyro_prior_and_a_smooth_sampler_have_the_kalman_score():
     def estimate(theta, key):
         dynamics = jf.SampledDynamics(lambda k, x, t, u: x + theta[1] * jax.random.normal(k, (1,)))
