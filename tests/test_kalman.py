@@ -135,8 +135,8 @@ def test_a_prior_at_the_fixed_point_does_not_freeze_the_gradient(q):
 
 
 def test_a_variance_that_still_creeps_is_not_frozen(float32, settled_blocks):
-    # From row 9,000 a step changes it by under 32 eps, while it is still 0.7% from its limit.
-    assert settled_blocks(jf.zoo.local_level(1e-7, 1, 0, 1), noise_data(0, 15_000, 1)) == 0
+    # By row 60,000 a step changes it by under 32 eps, while it is still 4% from its limit.
+    assert settled_blocks(jf.zoo.local_level(1e-9, 1, 0, 1), np.zeros(100_000)) == 0
 
 
 @pytest.mark.parametrize("period", [4, 12])

@@ -1,8 +1,8 @@
 """Running a time-invariant Kalman filter in blocks, with a fixed gain once it has settled.
 
-The gain counts as settled when the covariance has stopped changing, to rounding, and the filter
-has also forgotten where it started. The second test makes the derivatives settled too. A change
-in which components are missing starts the recursion again.
+The gain counts as settled when the covariance has stopped changing, to rounding, and a filter
+with this gain would by now have forgotten where it started. The second test catches a slow creep,
+and makes the derivatives settled too. A change in which components are missing starts both again.
 """
 
 import math
@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from ...distributions.covariance import Whitener
 from ...models import LinearDynamics, LinearObservation, Model, Row
 from ...numerics.linalg import diagonal, epsilon, identity_like, matmul
 from ...numerics.loops import (
     all_in_batch,
-    any_in_batch,
     checkpointed_scan,
     even_block_size,
     join_blocks,
@@ -34,12 +33,12 @@ _SHORTEST_SERIES = 64
 
 
 class _Progress(NamedTuple):
-    """`memory` maps an error in the mean, from when the pattern `observed` began, to now."""
+    """`age` counts the transitions since the pattern `observed` began."""
 
     moments: Moments
     gain: Gain
     observed: Bool[Array, " m"]
-    memory: Float[Array, "d d"]
+    age: Int[Array, ""]
     settled: Bool[Array, ""]
 
 
@@ -75,7 +74,7 @@ def run_in_blocks(
 
     whitener = Whitener(jnp.zeros((width, width), dtype), jnp.zeros((), dtype))
     gain = Gain(jnp.zeros((size, width), dtype), whitener, jnp.array(False))
-    start = _Progress(moments, gain, rows.observed[0], jnp.eye(size, dtype=dtype), jnp.array(False))
+    start = _Progress(moments, gain, rows.observed[0], jnp.int32(0), jnp.array(False))
     blocks = split_into_blocks(_pad(rows, -length % block_size), block_size)
     end, outputs = checkpointed_scan(run_block, start, blocks)
     return end.moments, take(join_blocks(outputs), slice(length))
@@ -115,13 +114,24 @@ def _run_exact(
         )
     )
     closed_loop = move.matrix - matmul(gain_matrix, matmul(matrix, move.matrix))
-    moves = jnp.where(any_in_batch(continues), jnp.sum(block.transition), 0)
-    memory = lax.fori_loop(0, moves, lambda _, memory: matmul(closed_loop, memory), progress.memory)
-    memory = jnp.where(continues, memory, identity_like(memory))
+    age = jnp.where(continues, progress.age + jnp.sum(block.transition, dtype=jnp.int32), 0)
+    memory = _power(closed_loop, age)
     settled = _has_settled(cov, previous.cov, memory, diagonal(move.noise.cov))
     if moments.flat is not None:
         settled &= jnp.all(moments.flat.directions == 0)
-    return _Progress(moments, gain, last.observed, memory, settled), outputs
+    return _Progress(moments, gain, last.observed, age, settled), outputs
+
+
+def _power(matrix: Float[Array, "d d"], exponent: Int[Array, ""]) -> Float[Array, "d d"]:
+    """By squaring. The library's needs a static exponent."""
+
+    def halve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        rest, square, product = state
+        product = jnp.where(rest % 2 == 1, matmul(square, product), product)
+        return rest // 2, matmul(square, square), product
+
+    start = exponent, matrix, identity_like(matrix)
+    return lax.while_loop(lambda state: state[0] > 0, halve, start)[2]
 
 
 def _has_settled(
