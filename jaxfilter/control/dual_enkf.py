@@ -2,26 +2,21 @@
 
 import math
 import warnings
+from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..distributions import Particles
-from ..numerics.linalg import cholesky, identity_like, invert_lower, symmetrise
-from ..numerics.loops import checkpointed_scan
-from ..numerics.random import normal, require_key, row_keys
-from ..numerics.riccati import is_stable
-from ..numerics.status import Status, first_failure, flag
-from ..numerics.trees import all_finite, as_count, as_length
+from ..numerics.random import require_key, split
+from ..numerics.trees import all_positive, as_count, as_length, as_setting, describe
+from .discrete import solve_discrete
+from .ensemble import require_members, terminal_root, working_temperature
+from .marching import make_clock, march
 from .problem import Problem
+from .schemes import AbstractScheme, Backward, Independent
+from .settling import MAX_STEPS
 from .solution import AbstractController, Schedule
-
-_MAX_STEPS = 10**7
-# The start alone, with no running cost at all, leaves a loop just short of one time constant.
-_FEWEST_TIME_CONSTANTS = 1.1
 
 
 class DualEnKF(AbstractController):
@@ -32,16 +27,21 @@ class DualEnKF(AbstractController):
 
         Y ← Y - h f(Y, ξ/√h) - ½ h S Q (Y + n).
 
-    S⁻¹ then estimates the value matrix, with an error of order n^-½ + h. B comes from m + 1
-    further calls for each gain. Over an infinite horizon, the gain is tried on the linear
-    system that fits the last step's calls. It fails if that is unstable, or too slow for
-    `duration`.
+    S⁻¹ then estimates the value matrix. B comes from m + 1 further calls for each gain. Over an
+    infinite horizon the gain is tried close to the equilibrium, and fails if that loop is
+    unstable, or too slow for `duration`. A discrete problem takes its own steps, exactly and with
+    no key, until the gain settles.
 
     Args:
-        n: The number of members. It must exceed the state's dimension d; 10·d is a sound floor.
+        n: The number of members. It must exceed the state's dimension d, and with independent
+            noise 10·d is a sound floor. Other schemes and discrete problems need d + m + 1.
         dt: The longest step.
-        duration: How long to run in place of an infinite horizon. It should span several time
-            constants of the closed loop.
+        duration: How long to run in place of an infinite horizon: by default 10. It should span
+            several time constants of the closed loop. For a discrete problem, the most steps.
+        scheme: `Independent()`, `Orthogonal()` or `Split()`.
+        average_after: Average S from this time to go onward, over an infinite horizon.
+        temperature: ε, where the members spread as εP⁻¹. A nonlinear system's gain is fitted over
+            that spread. By default 0.01, or 1 for a noisy simulator.
 
     Example:
         >>> method, problem = jf.control.DualEnKF(1000), jf.zoo.mass_spring_chain(2)
@@ -51,97 +51,56 @@ class DualEnKF(AbstractController):
 
     n: int = eqx.field(static=True)
     dt: float = eqx.field(static=True)
-    duration: float = eqx.field(static=True)
+    duration: float | None = eqx.field(static=True)
+    scheme: AbstractScheme
+    average_after: float | None = eqx.field(static=True)
+    temperature: Float[Array, ""] | None
 
-    def __init__(self, n: int, dt: float = 0.02, duration: float = 10.0) -> None:
+    def __init__(
+        self,
+        n: int,
+        dt: float = 0.02,
+        duration: float | None = None,
+        *,
+        scheme: AbstractScheme | None = None,
+        average_after: float | None = None,
+        temperature: Any = None,
+    ) -> None:
+        if not isinstance(scheme, AbstractScheme | None):
+            raise TypeError(f"`scheme` must be like jf.control.Split(); got {describe(scheme)}.")
         self.n = as_count(n, "n", minimum=2)
         self.dt = as_length(dt, "dt")
-        self.duration = as_length(duration, "duration")
+        self.duration = None if duration is None else as_length(duration, "duration")
+        self.scheme = scheme or Independent()
+        averaged = average_after is not None
+        self.average_after = as_length(average_after, "average_after") if averaged else None
+        self.temperature = as_setting(temperature, "temperature")
+
+    def has_valid_settings(self) -> Any:
+        return all_positive(self.temperature)
 
     def schedule(self, problem: Problem, key: PRNGKeyArray | None) -> Schedule:
-        start_key, steps_key = jax.random.split(require_key(key, self))
-        size, width, dtype = len(problem.Q), len(problem.R), problem.Q.dtype
-        finite, span = problem.horizon is not None, problem.horizon or self.duration
-        steps = max(math.ceil(span / self.dt - 1e-6), 1)
-        self._check_sizes(size, steps)
-        h = span / steps
-        times = jnp.linspace(span if finite else 0, 0, steps + 1, dtype=dtype)
-        kick_root = invert_lower(cholesky(problem.R)) / math.sqrt(h)
-
-        def step(members: Array, inputs: tuple[Array, PRNGKeyArray]) -> tuple[Array, Array]:
-            return move(members, *inputs)[0], Particles(members).cov
-
-        def move(members: Array, t: Array, key: PRNGKeyArray) -> tuple[Array, Array, Array]:
-            kicks = normal(key, (self.n, width), dtype) @ kick_root
-            slopes = jax.vmap(problem.field, (0, None, 0))(members, t, kicks)
-            pull = (members + members.mean(0, keepdims=True)) @ (problem.Q @ Particles(members).cov)
-            return members - h * slopes - h / 2 * pull, kicks, slopes
-
-        terminal_root = invert_lower(cholesky(problem.terminal))
-        if not finite:
-            # Any start leads to the same limit, so a singular one is replaced.
-            usable = all_finite(terminal_root)
-            terminal_root = jnp.where(usable, terminal_root, identity_like(terminal_root))
-        members = normal(start_key, (self.n, size), dtype) @ terminal_root
-        keys = row_keys(steps_key, 0, steps)
-        members, covs = checkpointed_scan(step, members, (times[:-2], keys[:-1]))
-        last, kicks, slopes = move(members, times[-2], keys[-1])
-        covs = jnp.concatenate([covs, Particles(members).cov[None], Particles(last).cov[None]])
-        values = jax.vmap(_inverse)(covs)
-
-        rests, probes = jax.vmap(lambda t: _probe(problem, t))(times if finite else times[:1])
-        gains = -jax.vmap(problem.steering)(probes) @ values
-        probe_calls = (width + 1) * (jnp.arange(1, steps + 2, dtype=dtype) if finite else 1)
-        calls = self.n * jnp.arange(steps + 1, dtype=dtype) + probe_calls
-        b = probes[-1]
-        a = _fit(members, slopes - kicks @ b.T)
-        status = first_failure(
-            flag(~all_finite(terminal_root), Status.INVALID_COST),
-            flag(~all_finite(probes), Status.NOT_FINITE),
-            flag(problem.drifts(rests[-1], a, b), Status.NOT_EQUILIBRIUM),
-            flag(~all_finite(gains), Status.NOT_STABILISED),
-            Status.OK if finite else self._settling_status(a + b @ gains[-1]),
-        )
-        kept = slice(None, None, -1) if finite else slice(-1, None)
-        total = self.n * steps + (width + 1) * len(probes)
-        history = {"gain": gains, "simulator_calls": calls}
-        return Schedule(times[kept], gains[kept], values[-1], total, history, status)
-
-    def _settling_status(self, closed_loop: Float[Array, "d d"]) -> Int[Array, ""]:
-        margin = _FEWEST_TIME_CONSTANTS / self.duration * identity_like(closed_loop)
-        stable, fast = jax.vmap(is_stable)(jnp.stack([closed_loop, closed_loop + margin]))
-        return first_failure(
-            flag(~stable, Status.NOT_STABILISED), flag(~fast, Status.NOT_CONVERGED)
+        temperature, scheme = working_temperature(problem, self.temperature), self.scheme
+        if problem.is_discrete:
+            max_steps = math.ceil(self.duration or MAX_STEPS)
+            return solve_discrete(problem, self.n, temperature, None, max_steps)
+        start_key, steps_key = split(require_key(key, self))
+        self._check_members(problem)
+        clock = make_clock(problem, self.dt, self.duration or 10.0, self.average_after)
+        system = Backward(problem, clock.h, jnp.sqrt(temperature))
+        return march(
+            problem,
+            clock,
+            temperature,
+            lambda state, t, _, key: scheme.step(system, state, t, key),
+            scheme.start(self.n, terminal_root(problem)[0], start_key),
+            scheme.stages * self.n,
+            steps_key,
         )
 
-    def _check_sizes(self, size: int, steps: int) -> None:
-        if self.n <= size:
-            raise ValueError(
-                f"DualEnKF needs more members than the state has components ({size}), or their "
-                f"covariance is singular; got n={self.n}."
-            )
-        if steps > _MAX_STEPS:
-            raise ValueError(
-                f"DualEnKF would take {steps:,} steps, over its limit of {_MAX_STEPS:,}."
-            )
-        if self.n < 10 * size:
-            message = f"DualEnKF is unreliable below n={10 * size} for this problem; got {self.n}."
+    def _check_members(self, problem: Problem) -> None:
+        require_members(self.n, problem, with_inputs=self.scheme.orthogonal)
+        floor = 10 * len(problem.Q)
+        if self.n < floor and (problem.is_sampled or not self.scheme.orthogonal):
+            message = f"DualEnKF is unreliable below n={floor} for this problem; got {self.n}."
             warnings.warn(message, stacklevel=2)
-
-
-def _inverse(cov: Float[Array, "d d"]) -> Float[Array, "d d"]:
-    return symmetrise(cho_solve((cholesky(cov), True), identity_like(cov)))
-
-
-def _probe(problem: Problem, t: Array) -> tuple[Float[Array, " d"], Float[Array, "d m"]]:
-    """The slope at the equilibrium, and B from the response to each unit input."""
-    x, u = map(jnp.zeros_like, problem.equilibrium)
-    inputs = jnp.vstack([u, identity_like(problem.R)])
-    slopes = jax.vmap(problem.field, (None, None, 0))(x, t, inputs)
-    return slopes[0], (slopes[1:] - slopes[:1]).T
-
-
-def _fit(members: Float[Array, "n d"], slopes: Float[Array, "n d"]) -> Float[Array, "d d"]:
-    """The regression estimate of A."""
-    centred = members - members.mean(0, keepdims=True)
-    return slopes.T @ centred @ _inverse(Particles(members).cov) / (len(members) - 1)

@@ -4,8 +4,9 @@ They are written here because adaptive solvers put host callbacks into a step.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -14,18 +15,25 @@ from .linalg import identity_like, matmul, matvec, sandwich, symmetrise
 from .loops import repeat
 
 Field = Callable[[Array, Array], Array]
+State = TypeVar("State")
 
 _TAYLOR_TERMS = 14
 MAX_DOUBLINGS = 256
 
 
-def runge_kutta(field: Field, x: Array, t: Array, h: Array) -> Array:
-    """One classical fourth-order step of ẋ = field(x, t)."""
-    k1 = field(x, t)
-    k2 = field(x + h / 2 * k1, t + h / 2)
-    k3 = field(x + h / 2 * k2, t + h / 2)
-    k4 = field(x + h * k3, t + h)
-    return x + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+def runge_kutta(
+    field: Callable[[State, Any], State], x: State, t: Any, h: Any, slope: State | None = None
+) -> State:
+    """One classical fourth-order step of ẋ = field(x, t). `slope` is field(x, t), if at hand."""
+
+    def along(slope: State, length: Any) -> State:
+        return jax.tree.map(lambda x, k: x + length * k, x, slope)
+
+    k1 = field(x, t) if slope is None else slope
+    k2 = field(along(k1, h / 2), t + h / 2)
+    k3 = field(along(k2, h / 2), t + h / 2)
+    k4 = field(along(k3, h), t + h)
+    return along(jax.tree.map(lambda a, b, c, d: a + 2 * b + 2 * c + d, k1, k2, k3, k4), h / 6)
 
 
 def heun(field: Field, x: Array, t: Array, h: Array, kick: Array) -> Array:

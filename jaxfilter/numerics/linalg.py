@@ -101,6 +101,18 @@ def row_norms(a: Float[Array, "n k"]) -> Float[Array, " n"]:
     return jnp.sqrt(short_sum(lax.stop_gradient(a) ** 2))
 
 
+def row_sum_norm(a: Float[Array, "n k"]) -> Float[Array, ""]:
+    return short_sum(jnp.abs(lax.stop_gradient(a))).max()
+
+
+def spectral_bound(a: Float[Array, "n n"]) -> Float[Array, ""]:
+    """An upper bound on the spectral norm, within a factor n^⅛, at far less cost than an SVD."""
+    size = jnp.abs(lax.stop_gradient(a)).max()
+    unit = a / jnp.where(size == 0, 1, size)
+    gram = matmul(unit.T, unit)
+    return size * jnp.sqrt(jnp.sqrt(row_sum_norm(matmul(gram, gram))))
+
+
 def triangularise(root: Float[Array, "n k"]) -> tuple[Float[Array, "n n"], Float[Array, "k n"]]:
     """Lower-triangular L and a basis B with root = L Bᵀ and L Lᵀ = root rootᵀ, at any rank.
 
@@ -155,6 +167,21 @@ def invert_lower(lower: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return jnp.stack(rows)
 
 
+def invert(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    return jnp.linalg.inv(matrix)
+
+
+def inverse_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """Lower-triangular L with L Lᵀ = matrix⁻¹, for a matrix that is known to be definite."""
+    return invert_lower(jnp.flip(small_cholesky(jnp.flip(matrix))).T)
+
+
+def invert_gram(lower: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """(L Lᵀ)⁻¹."""
+    inverse = invert_lower(lower)
+    return matmul(inverse.T, inverse)
+
+
 def cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """The Cholesky factor, or NaN unless `matrix` is symmetric and clearly positive definite.
 
@@ -187,6 +214,10 @@ def psd_root(
         lambda: factor,
         lambda: jnp.where(definite, factor, jax.checkpoint(_pivoted_root)(matrix)),
     )
+
+
+def is_semidefinite(matrix: Float[Array, "n n"]) -> Bool[Array, ""]:
+    return jnp.isfinite(psd_root(lax.stop_gradient(matrix))).all()
 
 
 def _is_symmetric(matrix: Float[Array, "n n"]) -> Bool[Array, ""]:

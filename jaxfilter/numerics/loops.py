@@ -70,14 +70,24 @@ def where_needed(
 def repeat(
     body: Callable[[Array, Carry], Carry], count: Int[Array, ""], bound: int, start: Carry
 ) -> Carry:
-    """Apply `body(index, carry)` a traced number of times, at most `bound`; differentiable.
+    """Apply `body(index, carry)` a traced number of times, at most `bound`; differentiable."""
+    return repeat_while(lambda index, _: index < count, body, bound, start)
 
-    Nested scans skip unused stretches whole, so the cost follows `count` rather than `bound`.
+
+def repeat_while(
+    proceed: Callable[[Array, Carry], Array],
+    body: Callable[[Array, Carry], Carry],
+    bound: int,
+    start: Carry,
+) -> Carry:
+    """A while loop for reverse mode. `proceed(index, carry)` must fail by `bound`.
+
+    Nested scans skip unused stretches whole, so the cost follows the steps taken.
     """
 
     def cover(first: Array, span: int, carry: Carry) -> Carry:
         if span == 1:
-            return lax.cond(first < count, lambda: body(first, carry), lambda: carry)
+            return lax.cond(proceed(first, carry), lambda: body(first, carry), lambda: carry)
         part = 1
         while part * _LOOP_BASE < span:
             part *= _LOOP_BASE
@@ -87,7 +97,7 @@ def repeat(
             return cover(first + offset, part, carry), None
 
         offsets = jnp.arange(0, span, part, dtype=jnp.int32)
-        needed = any_in_batch(first < count)
+        needed = any_in_batch(proceed(first, carry))
         return lax.cond(needed, lambda: lax.scan(advance, carry, offsets)[0], lambda: carry)
 
     return cover(jnp.int32(0), bound, start)

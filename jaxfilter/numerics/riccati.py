@@ -1,22 +1,38 @@
-"""Continuous-time Riccati equations, dP/dτ = AᵀP + PA + Q - PDP.
+"""Riccati equations: dP/dτ = AᵀP + PA + Q - PDP, or P ← Q + AᵀP(I + DP)⁻¹A in discrete time.
 
 Doubling needs only products and solves, so it runs on every platform. A Schur form would not.
 """
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from .integrators import MAX_DOUBLINGS, exponential, halvings, linear_flow
-from .linalg import diagonal, epsilon, identity_like, sandwich, symmetrise
+from .balancing import balancing_units, in_units
+from .integrators import MAX_DOUBLINGS, exponential, halvings
+from .linalg import (
+    cholesky,
+    diagonal,
+    epsilon,
+    identity_like,
+    invert,
+    matmul,
+    psd_root,
+    row_sum_norm,
+    sandwich,
+    symmetrise,
+)
 from .loops import repeat
+from .lyapunov import cayley, max_squarings, solve_lyapunov
+from .rules import with_rule
+from .trees import all_finite
 
 Matrix = Float[Array, "d d"]
 
 _MAX_NEWTON_STEPS = 50
-_BALANCING_SWEEPS = 64
 
 
 class RiccatiFlow(NamedTuple):
@@ -27,102 +43,114 @@ class RiccatiFlow(NamedTuple):
     cost: Matrix
 
     def __call__(self, value: Matrix) -> Matrix:
-        held = jnp.linalg.solve(identity_like(value) + self.reach @ value, self.transition)
-        return symmetrise(self.cost + self.transition.T @ value @ held)
+        held = matmul(value, self.closed_loop(value))
+        return symmetrise(self.cost + matmul(self.transition.T, held))
+
+    def closed_loop(self, value: Matrix) -> Matrix:
+        return jnp.linalg.solve(identity_like(value) + matmul(self.reach, value), self.transition)
 
     def doubled(self) -> "RiccatiFlow":
         e, g, h = self
-        mixing = identity_like(e) + g @ h
-        held, reached = jnp.split(jnp.linalg.solve(mixing, jnp.hstack([e, g])), 2, axis=1)
-        return RiccatiFlow(
-            e @ held, symmetrise(g + sandwich(e, reached)), symmetrise(h + e.T @ h @ held)
-        )
+        mixing = invert(identity_like(e) + matmul(g, h))
+        held = matmul(mixing, e)
+        reach, cost = g + sandwich(e, matmul(mixing, g)), h + matmul(e.T, matmul(h, held))
+        return RiccatiFlow(matmul(e, held), symmetrise(reach), symmetrise(cost))
+
+    def bounded(self, value: Matrix) -> Matrix:
+        """`value`, or NaN if it escapes to infinity on the way, as an indefinite D allows."""
+        root = psd_root(lax.stop_gradient(value))
+        margin = identity_like(value) + symmetrise(sandwich(root.T, self.reach))
+        return jnp.where(all_finite(cholesky(margin)), value, jnp.nan)
 
 
-def riccati_flow(a: Matrix, d: Matrix, q: Matrix, duration: Float[Array, ""]) -> RiccatiFlow:
+def riccati_flow(
+    a: Matrix, d: Matrix, q: Matrix, duration: Float[Array, ""], may_escape: bool = False
+) -> RiccatiFlow:
     """The exact flow over `duration`, from a short step of the Hamiltonian system, doubled."""
-    (a, d, q), units = _balanced(a, d, q)
+    units = balancing_units(a, d, q, discrete=False)
+    a, d, q = in_units(a, d, q, units)
     doublings = halvings(_rate(a, d, q) * duration / 4)
     h = duration * jnp.ldexp(jnp.ones_like(duration), -doublings)
-    step, size = exponential(jnp.block([[-a, d], [q, a.T]]), h), len(a)
-    e = jnp.linalg.inv(step[:size, :size])
-    short = RiccatiFlow(e, e @ step[:size, size:], step[size:, :size] @ e)
-    flow = repeat(lambda _, flow: flow.doubled(), doublings, MAX_DOUBLINGS, short)
-    return RiccatiFlow(*_in_units(*flow, 1 / units))
+    short = _as_flow(exponential(_hamiltonian(a, d, q), h))
+
+    def double(_: Array, flow: RiccatiFlow) -> RiccatiFlow:
+        return (flow._replace(cost=flow.bounded(flow.cost)) if may_escape else flow).doubled()
+
+    return RiccatiFlow(*in_units(*repeat(double, doublings, MAX_DOUBLINGS, short), 1 / units))
 
 
-def solve_riccati(a: Matrix, d: Matrix, q: Matrix) -> tuple[Matrix, Bool[Array, ""]]:
-    """The stabilising solution of the algebraic equation, and whether it was found."""
-    (a, d, q), units = _balanced(a, d, q)
+def solve_riccati(a: Matrix, d: Matrix, q: Matrix, discrete: bool = False) -> Matrix:
+    """The stabilising solution of the algebraic equation, or NaN if there is none."""
 
-    def improve(p: Matrix, a: Matrix, d: Matrix, q: Matrix) -> Matrix:
-        residual = symmetrise(2 * p @ a + q - p @ d @ p)
-        closed = a - d @ p
-        return p + linear_flow(closed.T, jnp.zeros_like(a[0]), residual, _forever(closed)).cov
+    def tangent(p: Matrix, system: tuple[Matrix, ...], changes: tuple[Matrix, ...]) -> Matrix:
+        residual = functools.partial(riccati_residual, p, discrete=discrete)
+        (_, closed), (change, _) = jax.jvp(residual, system, changes)
+        return solve_lyapunov(closed, change, discrete)
 
-    fixed, eps = lax.stop_gradient((a, d, q)), epsilon(a)
-
-    def refine(state: tuple[Matrix, Array, Array]) -> tuple[Matrix, Array, Array]:
-        p, _, steps = state
-        better = improve(p, *fixed)
-        return better, _differs(better, p, eps**0.5), steps + 1
-
-    start = _stabilising_guess(*fixed), jnp.array(True), jnp.int32(0)
-    p, _, _ = lax.while_loop(lambda s: s[1] & (s[2] < _MAX_NEWTON_STEPS), refine, start)
-    # Two Newton steps from the solution give its exact derivatives, up to the third.
-    final, _ = lax.scan(lambda p, _: (improve(p, a, d, q), None), p, length=2)
-    found = is_stable(a - d @ final) & ~_differs(final, p, eps**0.25)
-    return final / jnp.outer(units, units), found
+    return with_rule(functools.partial(_solve, discrete=discrete), tangent, a, d, q)
 
 
-def is_stable(a: Matrix) -> Bool[Array, ""]:
-    """Whether every mode of ẋ = A x decays, at a rate that this precision can tell from zero."""
-    (a, _, _), _ = _balanced(lax.stop_gradient(a), jnp.zeros_like(a), jnp.zeros_like(a))
-    return jnp.all(jnp.abs(exponential(a, _forever(a))) < 0.25 / len(a))
+def riccati_residual(
+    p: Matrix, a: Matrix, d: Matrix, q: Matrix, discrete: bool
+) -> tuple[Matrix, Matrix]:
+    """How P changes in a unit of time to go, and the closed loop that it gives."""
+    if discrete:
+        flow = RiccatiFlow(a, d, q)
+        return flow(p) - p, flow.closed_loop(p)
+    closed = a - matmul(d, p)
+    return symmetrise(matmul(p, a + closed) + q), closed
 
 
-def _balanced(a: Matrix, d: Matrix, q: Matrix) -> tuple[tuple[Matrix, ...], Float[Array, " d"]]:
-    """The system in units where each state's row and column have like sizes, and those units.
+def _solve(a: Matrix, d: Matrix, q: Matrix, discrete: bool) -> Matrix:
+    units, eps = balancing_units(a, d, q, discrete), epsilon(a)
+    a, d, q = in_units(a, d, q, units)
 
-    Norms set the steps and tolerances here, and would otherwise see only the largest states.
-    """
-    sizes = [jnp.abs(lax.stop_gradient(matrix)) for matrix in (a, d, q)]
+    def newton(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        p, previous, _, steps = state
+        residual, closed = riccati_residual(p, a, d, q, discrete)
+        better = p + solve_lyapunov(closed, residual, discrete)
+        change = _distance(better, p)
+        stalled = (change >= previous) & (change <= eps**0.25)
+        return better, change, (change > eps**0.5) & ~stalled, steps + 1
 
-    def adjust(_: Array, units: Array) -> Array:
-        a, d, q = _in_units(sizes[0], sizes[1], sizes[2], units)
-        rows, columns = (a + d).sum(axis=1), (a + q).sum(axis=0)
-        return units * jnp.where((rows > 0) & (columns > 0), rows / columns, 1) ** 0.25
-
-    units = lax.fori_loop(0, _BALANCING_SWEEPS, adjust, jnp.ones_like(sizes[0][0]))
-    return _in_units(a, d, q, units), units
-
-
-def _in_units(a: Matrix, d: Matrix, q: Matrix, units: Float[Array, " d"]) -> tuple[Matrix, ...]:
-    square = jnp.outer(units, units)
-    return a * (units[None, :] / units[:, None]), d / square, q * square
+    start = _stabilising_guess(a, d, q, discrete), jnp.full((), jnp.inf, a.dtype)
+    p, change, _, _ = lax.while_loop(
+        lambda s: s[2] & (s[3] < _MAX_NEWTON_STEPS), newton, (*start, jnp.array(True), jnp.int32(0))
+    )
+    return jnp.where(change <= eps**0.25, p / jnp.outer(units, units), jnp.nan)
 
 
-def _stabilising_guess(a: Matrix, d: Matrix, q: Matrix) -> Matrix:
-    # A little extra cost reveals the unstable modes that Q misses.
-    rate, reach = _rate(a, d, q), _norm(d)
+def _stabilising_guess(a: Matrix, d: Matrix, q: Matrix, discrete: bool) -> Matrix:
+    rate, reach = _rate(a - identity_like(a) if discrete else a, d, q), row_sum_norm(d)
     rate = jnp.where(rate > 0, rate, 1)
-    extra = epsilon(a) ** 0.5 * rate**2 / jnp.where(reach > 0, reach, jnp.inf)
-    return riccati_flow(a, d, q + extra * identity_like(q), 1 / (epsilon(a) * rate)).cost
+    # A little extra cost reveals the unstable modes that Q misses.
+    q += epsilon(a) ** 0.5 * rate**2 / jnp.where(reach > 0, reach, jnp.inf) * identity_like(q)
+    flow = (
+        RiccatiFlow(a, d, q) if discrete else _as_flow(cayley(_hamiltonian(a, d, q) / (2 * rate)))
+    )
+
+    def unsettled(state: tuple[RiccatiFlow, Array]) -> Array:
+        flow, count = state
+        return (jnp.abs(flow.transition).max() > epsilon(a) ** 0.25) & (count < max_squarings(a))
+
+    flow, _ = lax.while_loop(unsettled, lambda s: (s[0].doubled(), s[1] + 1), (flow, jnp.int32(0)))
+    return flow.cost
 
 
-def _differs(p: Matrix, other: Matrix, tolerance: float) -> Bool[Array, ""]:
-    scale = jnp.sqrt(jnp.abs(diagonal(p)) + epsilon(p) * _norm(p))
-    return jnp.any(jnp.abs(p - other) > tolerance * jnp.outer(scale, scale))
+def _hamiltonian(a: Matrix, d: Matrix, q: Matrix) -> Float[Array, "twice twice"]:
+    return jnp.block([[-a, d], [q, a.T]])
 
 
-def _forever(a: Matrix) -> Float[Array, ""]:
-    """As long as a flow can run before rounding could make a neutral mode decay."""
-    return 1 / (16 * epsilon(a) * _norm(a))
+def _as_flow(step: Float[Array, "twice twice"]) -> RiccatiFlow:
+    size = len(step) // 2
+    e = invert(step[:size, :size])
+    return RiccatiFlow(e, matmul(e, step[:size, size:]), matmul(step[size:, :size], e))
+
+
+def _distance(p: Matrix, other: Matrix) -> Float[Array, ""]:
+    scale = jnp.sqrt(jnp.abs(diagonal(p)) + epsilon(p) * row_sum_norm(p))
+    return jnp.where(p == other, 0, jnp.abs(p - other) / jnp.outer(scale, scale)).max()
 
 
 def _rate(a: Matrix, d: Matrix, q: Matrix) -> Float[Array, ""]:
-    return _norm(a) + jnp.sqrt(_norm(d) * _norm(q))
-
-
-def _norm(a: Matrix) -> Float[Array, ""]:
-    return jnp.abs(lax.stop_gradient(a)).sum(axis=1).max()
+    return row_sum_norm(a) + jnp.sqrt(row_sum_norm(d) * row_sum_norm(q))

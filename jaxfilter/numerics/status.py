@@ -3,6 +3,7 @@
 import enum
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
@@ -27,6 +28,11 @@ class Status(enum.IntEnum):
     NOT_STABILISED = 13
     NOT_CONVERGED = 14
     NOT_EQUILIBRIUM = 15
+    UNSTABLE_START = 16
+    NOT_OPTIMAL = 17
+    RISK_TOO_HIGH = 18
+    NOT_ADDITIVE = 19
+    COARSE_STATE = 20
 
     @property
     def message(self) -> str:
@@ -66,25 +72,46 @@ _MESSAGES = {
         'jax.config.update("jax_enable_x64", True)'
     ),
     Status.INVALID_SETTING: (
-        "a setting of the method is out of range: inflation must be positive, and threshold "
-        "within [0, 1]"
+        "a setting of the method is out of range: threshold must lie within [0, 1], and "
+        "inflation, temperature, pace, tol, radius, spread and a learning rate must be positive"
     ),
     Status.INVALID_COST: (
         "Q and terminal must be symmetric positive semidefinite, and R positive definite. "
-        "DualEnKF also needs a definite terminal: add a small multiple of the identity"
+        "Over a finite horizon a dual EnKF also needs a definite terminal: add a small multiple "
+        "of the identity"
     ),
     Status.NOT_STABILISED: (
         "no stabilising gain was found. The system may not be stabilisable, or Q may miss a mode "
-        "(add a small multiple of the identity). With DualEnKF, also try more members, a "
-        "shorter dt or a longer duration"
+        "(add a small multiple of the identity). With a dual EnKF, also try more members, a "
+        "shorter dt, a longer duration or, if the dynamics are nonlinear, a lower temperature"
     ),
     Status.NOT_CONVERGED: (
         "the closed loop is too slow for the gain to have settled. Raise `duration` to several "
-        "of its time constants"
+        "of its time constants, or `max_steps` where the method adapts; in float32, try float64"
     ),
     Status.NOT_EQUILIBRIUM: (
         "the dynamics do not vanish at the equilibrium. Give `equilibrium=(x, u)`, a state and "
         "an input that holds it"
+    ),
+    Status.UNSTABLE_START: (
+        "the starting policy does not stabilise the system, or its rollouts overflow, so its cost "
+        "is infinite. Pass the gain of ResidualDualEnKF() as `start`, and keep `spread` within "
+        "the states that it recovers from, and the rollouts' `dt` short"
+    ),
+    Status.NOT_OPTIMAL: (
+        "the policy gradient ended more than `tol` from the optimal gain. Change the learning "
+        "rate, take more iterations or samples, lengthen the rollouts, or accept it with tol=None"
+    ),
+    Status.RISK_TOO_HIGH: (
+        "no gain was found that keeps the risk-sensitive cost finite. Lower `risk`"
+    ),
+    Status.NOT_ADDITIVE: (
+        "the simulator's noise changes with the state, the input or the time, or does not come "
+        "from its key alone. The methods need ẋ = f(x, t, u) + noise"
+    ),
+    Status.COARSE_STATE: (
+        "the members lie too close to the equilibrium for this precision to tell them apart. "
+        'Raise `temperature`, or use float64 after jax.config.update("jax_enable_x64", True)'
     ),
 }
 
@@ -119,8 +146,8 @@ def first_failure(*codes: Any) -> Int[Array, "..."]:
 def poison(tree: Any, failed: Any) -> Any:
     """Turn float leaves, and their gradients, to NaN where `failed` marks their leading axes."""
 
-    def poison_leaf(leaf: Array) -> Array:
-        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+    def poison_leaf(leaf: Any) -> Any:
+        if not eqx.is_inexact_array(leaf):
             return leaf
         # A product, unlike a selection, passes the NaN back to the gradient.
         factor = jnp.where(failed, jnp.nan, jnp.ones((), leaf.dtype))

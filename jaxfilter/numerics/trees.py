@@ -31,6 +31,11 @@ def as_float(value: Any, name: str, *, scalar: bool = False) -> Float[Array, "..
     return array if is_float(array) else array.astype(float)
 
 
+def as_setting(value: Any, name: str) -> Float[Array, ""] | None:
+    """One number that may be traced, or None for the default."""
+    return None if value is None else as_float(value, name, scalar=True)
+
+
 def as_count(value: Any, name: str, minimum: int = 1) -> int:
     """`value` as a Python integer, for sizes that fix the shape of a program."""
     if is_traced(value):
@@ -125,6 +130,10 @@ def select(condition: Any, if_true: Tree, if_false: Tree) -> Tree:
 def all_finite(tree: Any) -> Bool[Array, ""]:
     checks = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
     return functools.reduce(operator.and_, checks, jnp.array(True))
+
+
+def all_positive(tree: Any) -> Bool[Array, ""]:
+    return all_finite(jax.tree.map(jnp.log, tree))
 
 
 def compiled(fn: Callable[..., Tree]) -> Callable[..., Tree]:

@@ -2,10 +2,11 @@
 
 from .chaotic import lorenz96
 from .markov import hidden_markov
-from .regulators import companion, mass_spring_chain
+from .regulators import cart_pole, companion, mass_spring_chain
 from .series import constant_velocity, local_level, stochastic_volatility
 
 __all__ = [
+    "cart_pole",
     "companion",
     "constant_velocity",
     "hidden_markov",

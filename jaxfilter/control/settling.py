@@ -1,0 +1,187 @@
+"""Running a deterministic ensemble until it stops moving.
+
+The members are `points @ root.T` for fixed white points, so the lower-triangular `root` is all that
+moves, and P = (root rootᵀ)⁻¹. Matrices here are in the coordinates that make the members white.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from ..numerics.derivatives import tangent_only
+from ..numerics.linalg import (
+    diagonal,
+    epsilon,
+    identity_like,
+    inverse_root,
+    invert_gram,
+    matmul,
+    row_norms,
+    row_sum_norm,
+)
+from ..numerics.lyapunov import solve_lyapunov
+from ..numerics.status import Status, first_failure, flag
+from .audit import audit, close_up
+from .ensemble import terminal_root
+from .local import survey_calls
+from .problem import Problem
+from .riccati import time_grid
+from .solution import Calls, Schedule
+
+Matrix = Float[Array, "d d"]
+
+MAX_STEPS = 20_000
+_STEPS_PER_REVIEW = 128
+_DERIVATIVE_STEPS = 16
+
+
+class Reading(NamedTuple):
+    """What one evaluation of the members says.
+
+    Attributes:
+        residual: How P changes in a unit of time to go.
+        speed: Its norm ρ.
+        rate: The norm κ that it is judged against.
+        motion: What the method needs to move the members.
+    """
+
+    residual: Matrix
+    closed_loop: Matrix
+    gain: Float[Array, "m d"]
+    speed: Float[Array, ""]
+    rate: Float[Array, ""]
+    motion: Matrix
+
+
+class Flow(NamedTuple):
+    """`read(root)`, `advance(root, reading)`, and the calls before and at each step."""
+
+    read: Callable[[Matrix], Reading]
+    advance: Callable[[Matrix, Reading], Matrix]
+    first_calls: int
+    step_calls: int
+
+
+class _Run(NamedTuple):
+    root: Matrix
+    reading: Reading
+    steps: Int[Array, ""]
+    slot: Int[Array, ""]
+    gains: Float[Array, "slots m d"]
+
+
+class _Review(NamedTuple):
+    run: _Run
+    target: Float[Array, ""]
+    speed: Float[Array, ""]
+    settled: Bool[Array, ""]
+
+
+def settle(
+    problem: Problem, flow: Flow, temperature: Float[Array, ""], tol: Any, max_steps: int
+) -> Schedule:
+    """Advance until ρ ≤ tol·κ and the error left in P is estimated to be under √tol."""
+    if tol is None:
+        tol = 1e-8 if epsilon(problem.Q) < 1e-10 else 1e-4
+    marks = _recorded_steps(max_steps)
+    run, settled = _run(problem, flow, lax.stop_gradient(tol), marks)
+    root, gain = _with_derivatives(problem, flow, run)
+    local, spread = close_up(problem, temperature, run.root)
+    gains = jnp.where(is_sound(run.root), gain, jnp.nan)[None]
+    verdict = audit(problem, local, gains, spread)
+    status = first_failure(verdict.status, flag(~settled, Status.NOT_CONVERGED))
+
+    steps = jnp.minimum(marks, run.steps).astype(root.dtype)
+    history = {
+        "gain": jnp.where((marks < run.steps)[:, None, None], run.gains, run.reading.gain[None]),
+        "simulator_calls": flow.first_calls + flow.step_calls * steps,
+    }
+    return Schedule(
+        time_grid(problem, 0),
+        gains,
+        invert_gram(root)[None],
+        Calls(flow.first_calls + survey_calls(problem), flow.step_calls, run.steps),
+        history,
+        verdict._replace(status=status),
+        run.reading.speed / run.reading.rate,
+    )
+
+
+def is_sound(root: Matrix) -> Bool[Array, ""]:
+    """Whether the covariance is finite, and far enough from singular to be inverted."""
+    sizes = row_norms(root)
+    return jnp.all((diagonal(root) > epsilon(root) ** 0.6 * sizes) & jnp.isfinite(1 / sizes**2))
+
+
+def _run(problem: Problem, flow: Flow, tol: Any, marks: Array) -> tuple[_Run, Bool[Array, ""]]:
+    def read(root: Matrix) -> Reading:
+        return lax.stop_gradient(flow.read(root))
+
+    def step(run: _Run) -> _Run:
+        gains = lax.dynamic_update_index_in_dim(run.gains, run.reading.gain, run.slot, 0)
+        root = lax.stop_gradient(flow.advance(run.root, run.reading))
+        return _Run(root, read(root), run.steps + 1, run.slot + _reached(marks, run), gains)
+
+    def can_move(run: _Run) -> Array:
+        return is_sound(run.root) & jnp.isfinite(run.reading.speed) & (run.steps < marks[-1])
+
+    def review(last: _Review) -> _Review:
+        def moving(run: _Run) -> Array:
+            unreviewed = run.steps - last.run.steps
+            fast = run.reading.speed > last.target * run.reading.rate
+            return fast & (unreviewed < _STEPS_PER_REVIEW) & can_move(run)
+
+        run = lax.while_loop(moving, step, last.run)
+        speed, rate = run.reading.speed, run.reading.rate
+        # A residual that is small beside the fast modes can still leave a slow one far from rest.
+        close = row_sum_norm(_error(problem, run.reading)) <= jnp.sqrt(tol)
+        stalled = speed >= last.speed
+        target = jnp.minimum(last.target, speed / rate / 4)
+        return _Review(run, target, speed, close & ((speed <= tol * rate) | stalled))
+
+    def unfinished(last: _Review) -> Array:
+        return ~last.settled & can_move(last.run) & (last.speed > 0)
+
+    root = lax.stop_gradient(terminal_root(problem)[0])
+    reading, zero = read(root), jnp.int32(0)
+    gains = jnp.zeros((len(marks), *reading.gain.shape), root.dtype)
+    target, speed = jnp.asarray(tol, root.dtype), jnp.full((), jnp.inf, root.dtype)
+    start = _Review(_Run(root, reading, zero, zero, gains), target, speed, jnp.array(False))
+    end = lax.stop_gradient(lax.while_loop(unfinished, review, start))
+    return end.run, end.settled
+
+
+def _reached(marks: Array, run: _Run) -> Int[Array, ""]:
+    return (run.steps == marks[run.slot]).astype(jnp.int32)
+
+
+def _error(problem: Problem, reading: Reading) -> Matrix:
+    """Newton's estimate of how far P has yet to move."""
+    return solve_lyapunov(reading.closed_loop, reading.residual, problem.is_discrete)
+
+
+def _with_derivatives(problem: Problem, flow: Flow, run: _Run) -> tuple[Matrix, Array]:
+    """The final root and gain, with the derivatives of the fixed point.
+
+    Those of the steps would be wrong wherever the start happens to be close to it already.
+    """
+
+    def newton(root: Matrix, _: None) -> tuple[Matrix, tuple[Matrix, Array]]:
+        reading = flow.read(root)
+        change = inverse_root(identity_like(root) + _error(problem, reading))
+        return matmul(root, change), (root, reading.gain)
+
+    _, (roots, gains) = lax.scan(newton, run.root, length=_DERIVATIVE_STEPS)
+    return run.root + tangent_only(roots[-1]), run.reading.gain + tangent_only(gains[-1])
+
+
+def _recorded_steps(max_steps: int) -> Int[Array, " slots"]:
+    """Each of the first steps, and then ever fewer, so that the history stays small."""
+    marks = [0]
+    while marks[-1] < max_steps:
+        marks.append(min(marks[-1] + max(marks[-1] // 8, 1), max_steps))
+    return jnp.asarray(np.array(marks, np.int32))
