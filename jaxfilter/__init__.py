@@ -28,6 +28,7 @@ from .numerics.status import FilterError, Status
 
 if TYPE_CHECKING:
     from . import plot
+    from .experiments.comparisons import compare_controllers
     from .experiments.summaries import summarize
     from .experiments.sweeps import sweep
 
@@ -61,6 +62,7 @@ __all__ = [
     "Save",
     "State",
     "Status",
+    "compare_controllers",
     "control",
     "datasets",
     "external",
@@ -75,7 +77,11 @@ __all__ = [
     "zoo",
 ]
 
-_LAZY = {"sweep": ".experiments.sweeps", "summarize": ".experiments.summaries"}
+_LAZY = {
+    "compare_controllers": ".experiments.comparisons",
+    "summarize": ".experiments.summaries",
+    "sweep": ".experiments.sweeps",
+}
 
 
 def __getattr__(name: str) -> Any:

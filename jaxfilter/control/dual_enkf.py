@@ -5,7 +5,6 @@ import warnings
 from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..numerics.random import require_key, split
@@ -87,15 +86,16 @@ class DualEnKF(AbstractController):
         start_key, steps_key = split(require_key(key, self))
         self._check_members(problem)
         clock = make_clock(problem, self.dt, self.duration or 10.0, self.average_after)
-        system = Backward(problem, clock.h, jnp.sqrt(temperature))
+        system = Backward(problem, clock.h, temperature)
         return march(
             problem,
             clock,
             temperature,
-            lambda state, t, _, key: scheme.step(system, state, t, key),
-            scheme.start(self.n, terminal_root(problem)[0], start_key),
+            lambda state, moment: scheme.step(system, state, moment),
+            scheme.start(system, self.n, terminal_root(problem)[0], start_key),
             scheme.stages * self.n,
             steps_key,
+            (len(problem.R), self.n),
         )
 
     def _check_members(self, problem: Problem) -> None:

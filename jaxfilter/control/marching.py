@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..numerics.linalg import cholesky, identity_like, invert_gram, matmul, small_cholesky
-from ..numerics.loops import checkpointed_scan
+from ..numerics.loops import checkpointed_scan, join_blocks, split_into_blocks
 from ..numerics.lyapunov import is_stable
-from ..numerics.random import row_keys
+from ..numerics.random import coarse_normal, row_keys, split
 from ..numerics.status import Status, first_failure, flag
 from ..numerics.trees import all_finite
 from .audit import audit, close_up, relative_residual
@@ -20,7 +21,10 @@ from .local import Local, probe, steering, survey_calls
 from .problem import Problem
 from .solution import Calls, Schedule
 
+State = TypeVar("State", bound=tuple[Any, ...])
+
 _MAX_STEPS = 10**7
+_DRAWS_AT_ONCE = 2**17
 # The start alone, with no running cost at all, leaves a loop just short of one time constant.
 _FEWEST_TIME_CONSTANTS = 1.1
 
@@ -31,6 +35,15 @@ class Clock(NamedTuple):
     steps: int
     h: float
     unaveraged: int | None
+
+
+class Moment(NamedTuple):
+    """What a step starts with: the time, B, white noise, and a key for a noisy simulator."""
+
+    t: Float[Array, ""]
+    b: Float[Array, "d m"]
+    noise: Float[Array, "k n"]
+    key: PRNGKeyArray | None
 
 
 def count_steps(span: float, dt: float) -> int:
@@ -56,24 +69,18 @@ def march(
     problem: Problem,
     clock: Clock,
     temperature: Float[Array, ""],
-    step: Callable[[Any, Array, Array, Any], tuple[Any, Array]],
-    start: tuple[Any, Array],
+    step: Callable[[State, Moment], State],
+    start: State,
     step_calls: int,
     key: PRNGKeyArray | None,
+    noise_shape: tuple[int, int] = (0, 0),
 ) -> Schedule:
-    """`step((ensemble, cov), t, B, key)` gives the next such pair, with `cov` estimating P⁻¹."""
+    """`step(state, moment)` gives the next state, whose last part estimates P⁻¹."""
     steps, dtype, finite = clock.steps, problem.Q.dtype, problem.horizon is not None
     times = jnp.linspace(problem.horizon or 0, 0, steps + 1, dtype=dtype)
     probes = jax.vmap(lambda t: probe(problem, t, temperature))(times if finite else times[:1])
-    keys = None if key is None else row_keys(key, 0, steps)
-
-    def advance(state: tuple[Any, Array], inputs: Any) -> tuple[Any, Array]:
-        t, b, key = inputs
-        state = step(state, t, b if finite else probes[1][0], key)
-        return state, state[1]
-
-    inputs = times[:-1], probes[1][:-1] if finite else None, keys
-    covs = jnp.concatenate([start[1][None], checkpointed_scan(advance, start, inputs)[1]])
+    inputs = probes[1][:-1] if finite else probes[1][0]
+    covs = _covariances(step, start, times[:-1], inputs, key, noise_shape, problem.is_sampled)
     if clock.unaveraged is not None:
         window = jnp.cumsum(covs[clock.unaveraged :], axis=0)
         counts = jnp.arange(1, len(window) + 1, dtype=dtype)[:, None, None]
@@ -103,6 +110,39 @@ def march(
         verdict._replace(status=first_failure(verdict.status, flag(slow, Status.NOT_CONVERGED))),
         relative_residual(problem, local, values[-1]),
     )
+
+
+def _covariances(
+    step: Callable[[State, Moment], State],
+    start: State,
+    times: Float[Array, " steps"],
+    b: Float[Array, "*steps d m"],
+    key: PRNGKeyArray | None,
+    noise_shape: tuple[int, int],
+    sampled: bool,
+) -> Float[Array, "time d d"]:
+    # Drawing for a block of steps at once makes a small ensemble twice as fast.
+    most = max(_DRAWS_AT_ONCE // max(math.prod(noise_shape), 1), 1)
+    size = next(size for size in range(min(most, 64), 0, -1) if len(times) % size == 0)
+    varying = b.ndim == 3
+
+    def advance(state: State, moment: Any) -> tuple[State, Array]:
+        state = step(state, moment if varying else moment._replace(b=b))
+        return state, state[-1]
+
+    def advance_block(state: State, block: Any) -> tuple[State, Array]:
+        (times, b), key = block
+        noise, keys = jnp.zeros((size, *noise_shape), times.dtype), None
+        if key is not None:
+            noise_key, simulator_key = split(key)
+            noise = coarse_normal(noise_key, noise.shape, noise.dtype)
+            keys = split(simulator_key, size) if sampled else None
+        return lax.scan(advance, state, Moment(times, b, noise, keys))
+
+    blocks = split_into_blocks((times, b if varying else None), size)
+    keys = None if key is None else row_keys(key, 0, len(times) // size)
+    covs = join_blocks(checkpointed_scan(advance_block, start, (blocks, keys))[1])
+    return jnp.concatenate([start[-1][None], covs])
 
 
 def finish_horizon(

@@ -24,7 +24,7 @@ from .ensemble import (
     working_temperature,
 )
 from .local import probe, reach, steering
-from .marching import finish_horizon, make_clock, march
+from .marching import Moment, finish_horizon, make_clock, march
 from .problem import Problem
 from .riccati import time_grid
 from .settling import MAX_STEPS, Flow, Reading, is_sound, settle
@@ -180,12 +180,9 @@ class ResidualDualEnKF(AbstractController):
             average_after = self.duration / 4
         clock = make_clock(problem, self.dt or 0.02, self.duration, average_after)
 
-        def step(
-            state: tuple[Matrix, Matrix], t: Array, b: Array, key: Any
-        ) -> tuple[Matrix, Matrix]:
-            root = (
-                state[0] + clock.h * members.read(state[0], t, _Inputs.of(problem, b), key).motion
-            )
+        def step(state: tuple[Matrix, Matrix], moment: Moment) -> tuple[Matrix, Matrix]:
+            reading = members.read(state[0], moment.t, _Inputs.of(problem, moment.b), moment.key)
+            root = state[0] + clock.h * reading.motion
             # A step that overshoots zero would otherwise pass for a valid covariance.
             root = jnp.where(is_sound(root), root, jnp.nan)
             return root, matmul(root, root.T)

@@ -6,15 +6,13 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array, Float
 
-from ..numerics.linalg import matvec
-
 
 class Linear(eqx.Module):
     A: Float[Array, "d d"]
     B: Float[Array, "d m"]
 
     def __call__(self, x: Array, t: Any, u: Array) -> Array:
-        return matvec(self.A, x) + matvec(self.B, u)
+        return self.A @ x + self.B @ u
 
 
 class Stepper(eqx.Module):

@@ -65,16 +65,18 @@ class Solution(eqx.Module):
     """The outcome of `solve`. After a failure its matrices are NaN, but its history stands.
 
     Attributes:
+        gain: The gain at time 0, with u = gain @ x about the equilibrium.
+        value_matrix: P at time 0. The cost from x is ½ xᵀ P x.
         policy: The feedback law, `policy(x, t)`.
-        times: The times of the gains. An infinite horizon has one.
-        gains: The gain at each time, with u = gain @ x about the equilibrium.
-        value_matrices: P at each time. The cost to go from x is ½ xᵀ P x.
+        times: The times of `gains` and `value_matrices`. An infinite horizon has one.
         history: The method's `gain` and `simulator_calls` as it went.
         residual: The relative residual of the algebraic Riccati equation; None if the horizon is
             finite.
         status: A `Status` code; 0 on success.
     """
 
+    gain: Float[Array, "*batch m d"]
+    value_matrix: Float[Array, "*batch d d"]
     policy: AbstractPolicy
     times: Real[Array, "*batch time"]
     gains: Float[Array, "*batch time m d"]
@@ -83,16 +85,6 @@ class Solution(eqx.Module):
     residual: Float[Array, "*batch"] | None
     status: Int[Array, "*batch"]
     _calls: Calls
-
-    @property
-    def gain(self) -> Float[Array, "*batch m d"]:
-        """The gain at time 0."""
-        return self.gains[..., 0, :, :]
-
-    @property
-    def value_matrix(self) -> Float[Array, "*batch d d"]:
-        """P at time 0."""
-        return self.value_matrices[..., 0, :, :]
 
     @property
     def simulator_calls(self) -> Any:
@@ -178,5 +170,6 @@ def _solve(method: AbstractController, problem: Problem, key: Any) -> tuple[Solu
     policy = trained or Policy(problem.equilibrium, found.times, gains)
     history = found.history | {"simulator_calls": found.history["simulator_calls"] + noise_calls}
     calls = Calls(found.calls.fixed + noise_calls, found.calls.each, found.calls.steps)
-    solution = Solution(policy, found.times, gains, values, history, found.residual, status, calls)
+    course = found.times, gains, values, history
+    solution = Solution(gains[0], values[0], policy, *course, found.residual, status, calls)
     return solution, found.verdict.overreaching

@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import optax
+
 from .. import control, filters, zoo
 from ..models import Model
 from .config import Named
@@ -14,6 +16,13 @@ _KINDS = {
     "problem": (zoo, control.Problem),
     "filter": (filters, filters.AbstractFilter),
     "controller": (control, control.AbstractController),
+    "scheme": (control, control.AbstractScheme),
+    "gradient": (control, control.AbstractGradient),
+    "optimizer": (optax, optax.GradientTransformation),
+}
+_PARTS: dict[Any, list[str]] = {
+    control.DualEnKF: ["scheme"],
+    control.PolicyGradient: ["gradient", "optimizer"],
 }
 
 
@@ -35,6 +44,9 @@ def find(section: Named, kind: str) -> Callable[..., Any]:
 
 def build(section: Named, kind: str, changes: dict[str, Any] | None = None) -> Any:
     maker, arguments = find(section, kind), section.arguments | (changes or {})
+    for part in _PARTS.get(maker, ()):
+        if isinstance(arguments.get(part), str | dict):
+            arguments[part] = build(_part_section(arguments[part], part), part)
     signature = inspect.signature(maker)
     try:
         signature.bind(**arguments)
@@ -45,6 +57,14 @@ def build(section: Named, kind: str, changes: dict[str, Any] | None = None) -> A
     if not isinstance(made, expected):
         raise ValueError(f"{section.name} must return a {kind}; got {type(made).__name__}.")
     return made
+
+
+def _part_section(value: str | dict[str, Any], part: str) -> Named:
+    table = {"name": value} if isinstance(value, str) else value
+    if not isinstance(table.get("name"), str):
+        raise ValueError(f'`{part}` must be a name, or a table with one: {{name = "...", ...}}.')
+    in_optax = part == "optimizer" and ":" not in table["name"]
+    return Named(**table | {"name": "optax:" * in_optax + table["name"]})
 
 
 def _built_in(kind: str) -> dict[str, Callable[..., Any]]:

@@ -50,22 +50,37 @@ class Sweep(_Section):
     fresh_data: bool = False
 
 
+class Rollout(_Section):
+    start: list[float] = Field(min_length=1)
+    duration: int | float | None = Field(default=None, gt=0)
+    dt: float = Field(default=0.01, gt=0)
+
+
+class Comparison(_Section):
+    repeats: int = Field(default=10, ge=1)
+    targets: list[pydantic.PositiveFloat] = Field(default=[0.05, 0.01], min_length=1)
+
+
 class Config(_Section):
     title: str = ""
     seed: int = Field(default=0, ge=0, lt=2**32)
     precision: Literal["float32", "float64"] = "float64"
     t0: float | None = None
-    method: Named
+    method: Named | None = None
+    methods: dict[str, Named] | None = Field(default=None, min_length=1)
     model: Named | None = None
     problem: Named | None = None
     data: Data | None = None
     simulate: Simulate | None = None
     sweep: Sweep | None = None
+    rollout: Rollout | None = None
+    comparison: Comparison | None = None
 
     @pydantic.model_validator(mode="after")
     def _check_sections(self) -> "Config":
         data, simulate, sweep = self.data, self.simulate, self.sweep or Sweep()
         for broken, rule in [
+            ((self.method is None) == (self.methods is None), "give one of [method] and [methods]"),
             ((self.model is None) == (self.problem is None), "give one of [model] and [problem]"),
             (self.model and (data is None) == (simulate is None), "give [data] or [simulate]"),
             (
@@ -75,6 +90,15 @@ class Config(_Section):
             (self.model and sweep.problem, "[sweep.problem] needs a [problem]"),
             (data and not (data.file or data.dataset), "[data] needs a `file` or a `dataset`"),
             (simulate and simulate.burn_in >= simulate.length, "`burn_in` must be below `length`"),
+            (
+                self.model and (self.methods or self.rollout),
+                "[methods] and [rollout] need a [problem]",
+            ),
+            (self.comparison and not self.methods, "[comparison] needs [methods]"),
+            (
+                self.methods and (self.sweep or self.rollout),
+                "[methods] takes no [sweep] or [rollout]; its repeats go in [comparison]",
+            ),
             (sweep.fresh_data and not simulate, "`fresh_data` needs [simulate]"),
         ]:
             if broken:

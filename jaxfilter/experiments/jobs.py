@@ -1,4 +1,4 @@
-"""The two kinds of experiment: filtering a series, and solving a control problem."""
+"""What an experiment returns, and the experiment that filters a series."""
 
 from typing import Any, NamedTuple
 
@@ -8,11 +8,11 @@ import xarray as xr
 from jaxtyping import Array, PRNGKeyArray
 from matplotlib.figure import Figure
 
-from .. import control, plot
+from .. import plot
 from ..inference import Result, filter, simulate
-from ..metrics import relative_error, rmse
+from ..metrics import rmse
 from ..models import Increments, LinearObservation, Model
-from .builders import build
+from .builders import build, find
 from .config import Config
 from .tables import Observations, read_table
 
@@ -25,14 +25,16 @@ class Outcome(NamedTuple):
     scores: dict[str, Any]
     arrays: xr.Dataset
     figures: dict[str, Figure]
+    report: str = ""
 
 
 class FilterJob:
     def __init__(self, config: Config) -> None:
-        assert config.model is not None
-        self.config, self.section = config, config.model
+        assert config.model is not None and config.method is not None
+        self.config, self.sections = config, (config.model, config.method)
+        self.makers = [find(config.model, "model"), find(config.method, "filter")]
         self.key = jax.random.key(config.seed)
-        self.model: Model = build(self.section, "model")
+        self.model: Model = build(config.model, "model")
         self.method = build(config.method, "filter")
         if config.data is None:
             self.truth, self.data = self._simulate(self.model, self.key)
@@ -71,8 +73,8 @@ class FilterJob:
         return Outcome(self._scores(result, self.truth), arrays, {"estimate": figure})
 
     def trial(self, key: PRNGKeyArray, changes: Changes) -> dict[str, Array]:
-        model = build(self.section, "model", changes["model"])
-        method = build(self.config.method, "filter", changes["method"])
+        model = build(self.sections[0], "model", changes["model"])
+        method = build(self.sections[1], "filter", changes["method"])
         fresh = self.config.sweep is not None and self.config.sweep.fresh_data
         truth, data = self._simulate(model, key) if fresh else (self.truth, self.data)
         return self._scores(self._filter(method, model, data, key), truth)
@@ -98,44 +100,6 @@ class FilterJob:
             errors = rmse(result.mean, truth, angles=self.model.dynamics.angles)
             scores["rmse"] = errors[self.config.simulate.burn_in :].mean()
         return scores
-
-
-class ControlJob:
-    data = ()
-
-    def __init__(self, config: Config) -> None:
-        assert config.problem is not None
-        self.config, self.section = config, config.problem
-        self.problem = build(self.section, "problem")
-        self.method = build(config.method, "controller")
-
-    def run(self) -> Outcome:
-        found = control.solve(self.method, self.problem, key=jax.random.key(self.config.seed))
-        best = control.solve(control.Riccati(), self.problem)
-        errors = jax.vmap(relative_error, (0, None))(found.history["gain"], best.gain)
-        arrays = xr.Dataset(
-            {
-                "gain": (["input", "component"], np.asarray(found.gain)),
-                "gains": (["time", "input", "component"], np.asarray(found.gains)),
-                "riccati_gain": (["input", "component"], np.asarray(best.gain)),
-                "value_matrix": (["component", "other_component"], np.asarray(found.value_matrix)),
-                "gain_errors": ("step", np.asarray(errors)),
-                "calls": ("step", np.asarray(found.history["simulator_calls"])),
-            },
-            {"time": np.asarray(found.times)},
-        )
-        scores = {"gain_error": relative_error(found.gain, best.gain)}
-        figures = {"convergence": plot.convergence(found, best)} if found.simulator_calls else {}
-        return Outcome(scores | {"simulator_calls": found.simulator_calls}, arrays, figures)
-
-    def trial(self, key: PRNGKeyArray, changes: Changes) -> dict[str, Array]:
-        problem = build(self.section, "problem", changes["problem"])
-        method = build(self.config.method, "controller", changes["method"])
-        found, best = (
-            control.solve(method, problem, key=key),
-            control.solve(control.Riccati(), problem),
-        )
-        return {"gain_error": relative_error(found.gain, best.gain)}
 
 
 def _observes_state(model: Model) -> bool:

@@ -10,31 +10,29 @@ import xarray as xr
 
 from .. import plot
 from . import store
-from .builders import find
 from .config import Config, Sweep
-from .jobs import ControlJob, FilterJob
+from .control_jobs import ComparisonJob, ControlJob
+from .jobs import FilterJob
 from .summaries import summarize
 from .sweeps import sweep
 
 
 def run_experiment(config: Config, name: str, out: Path | None, overwrite: bool) -> None:
     """Run it once and then as a sweep, print the tables, and write the results and figures."""
-    job = FilterJob(config) if config.model else ControlJob(config)
-    kinds = ("model", "filter") if config.model else ("problem", "controller")
-    makers = map(find, (job.section, config.method), kinds)
-    identity = store.fingerprint(config, job.data, makers)
+    job = (FilterJob if config.model else ComparisonJob if config.methods else ControlJob)(config)
+    identity = store.fingerprint(config, job.data, job.makers)
     folder = store.choose_folder(out, name, identity, overwrite)
 
     title = config.title or name
-    scores, results, figures = job.run()
+    scores, results, figures, report = job.run()
     # Before the sweep, so that a folder which cannot be made costs little.
     folder.mkdir(parents=True, exist_ok=True)
-    print(f"\n{title}\n")
+    print(f"\n{title}\n\n{report}", end="\n" if report else "")
     for label, score in scores.items():
         results[label] = np.asarray(score)
         shown = f"{score:,}" if isinstance(score, int) else f"{score:.6f}"
-        print(f"  {label:<16}{shown:>16}", flush=True)
-    if config.sweep is not None:
+        print(f"  {label:<20}{shown:>16}", flush=True)
+    if config.sweep is not None and not isinstance(job, ComparisonJob):
         table = _run_sweep(job, config.sweep, config.seed)
         results = results.merge(table.rename({name: f"sweep_{name}" for name in table.data_vars}))
         for label in map(str, table.data_vars):

@@ -14,6 +14,9 @@ from .config import Config
 
 FORMAT_VERSION = 1
 RESULTS = "results.nc"
+_SCORES = ["log_likelihood", "rmse", "gain_error", "rollout_cost", "final_distance"]
+_FIGURES = ["estimate", "convergence", "transient", "rollout", "comparison"]
+_FIGURES += [f"sweep_{score}" for score in _SCORES]
 
 
 def fingerprint(config: Config, data: Iterable[Any], makers: Iterable[Any]) -> str:
@@ -53,8 +56,7 @@ def figure_path(folder: Path, name: str) -> Path:
 
 
 def old_figures(folder: Path) -> list[Path]:
-    patterns = ["estimate", "convergence", "sweep_log_likelihood", "sweep_rmse", "sweep_gain_error"]
-    return [path for name in patterns if (path := figure_path(folder, name)).exists()]
+    return [path for name in _FIGURES if (path := figure_path(folder, name)).exists()]
 
 
 def _is_available(folder: Path, identity: str) -> bool:

@@ -39,6 +39,11 @@ def cross(a: Float[Array, "k i"], b: Float[Array, "k j"]) -> Float[Array, "i j"]
     return matmul(lax.optimization_barrier(a.T), b)
 
 
+def wide_gram(a: Float[Array, "i n"]) -> Float[Array, "i i"]:
+    """A Aᵀ. With few rows the kernel is faster, as in `cross`, if given the transpose ready."""
+    return matmul(a, lax.optimization_barrier(a.T) if len(a) <= _UNROLLED_SUM else a.T)
+
+
 def weighted_sum(
     weights: Float[Array, "*batch n"], values: Float[Array, "*batch n d"]
 ) -> Float[Array, "*batch d"]:

@@ -1,6 +1,7 @@
 """Turning arguments into pytrees that every JAX transformation accepts."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import operator
@@ -137,16 +138,42 @@ def all_positive(tree: Any) -> Bool[Array, ""]:
 
 
 def compiled(fn: Callable[..., Tree]) -> Callable[..., Tree]:
-    """Jit `fn` at full product precision, tracing arrays and floats and holding the rest static."""
+    """Jit `fn` at full product precision, tracing arrays and floats and holding the rest static.
 
-    @eqx.filter_jit
-    def jitted(args: Any, kwargs: Any) -> Tree:
+    `eqx.filter_jit` would add a tenth of a millisecond to each call: half of a small solve.
+    """
+
+    @jax.jit
+    def jitted(inputs: _Packed) -> _Packed:
+        args, kwargs = inputs.unpack()
         with jax.default_matmul_precision("highest"):
-            return fn(*args, **kwargs)
+            return _Packed.of(fn(*args, **kwargs))
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Tree:
-        traced = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, (args, kwargs))
-        return jitted(*traced)
+        return jitted(_Packed.of((args, kwargs))).unpack()
 
     return call
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Packed:
+    """A pytree's leaves in two lists, each with None in the other's places."""
+
+    traced: list[Any]
+    fixed: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
+    structure: Any = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, tree: Any) -> "_Packed":
+        leaves, structure = jax.tree.flatten(tree)
+        fixed = tuple(None if eqx.is_array(x) or type(x) is float else x for x in leaves)
+        traced = [leaf if held is None else None for leaf, held in zip(leaves, fixed, strict=True)]
+        return cls(traced, fixed, structure)
+
+    def unpack(self) -> Any:
+        pairs = zip(self.traced, self.fixed, strict=True)
+        return self.structure.unflatten(
+            traced if fixed is None else fixed for traced, fixed in pairs
+        )
