@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-full lint bench
+.PHONY: run test test-full lint bench bench-control
 
 run: .venv/has-core
 	$(BIN)/jaxfilter run configs/nile.toml
@@ -25,6 +25,9 @@ lint: .venv/has-lint
 
 bench: .venv/has-core
 	$(BIN)/python -m benchmarks $(ROWS)
+
+bench-control: .venv/has-core
+	$(BIN)/python -m benchmarks.control $(ROWS)
 
 .venv/has-core: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -67,6 +67,56 @@ def test_the_control_sweep_improves_with_n():
     assert errors[1] < 0.08 < errors[0]
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("dual_enkf_2", [25, 400]), ("dual_enkf_10", [125, 2000])]
+)
+def test_the_transient_configs_show_the_root_law(name, sizes):
+    run(CONFIGS / f"{name}.toml", settings=[f"sweep.method.n={sizes}"])
+    errors = stored(name)["sweep_gain_error"].mean("repeat")
+    assert 2.5 < errors[0] / errors[1] < 6.4
+    assert Path(f"results/{name}/transient.png").exists()
+
+
+@pytest.mark.heavy
+def test_the_cart_pole_config_balances_and_counts_a_failure():
+    run(CONFIGS / "cart_pole.toml", settings=["sweep.method.temperature=[0.01, 10.0]"])
+    results = stored("cart_pole")
+    assert results["final_distance"] < 0.01
+    assert np.isfinite(results["sweep_rollout_cost"]).values.ravel().tolist() == [True, False]
+
+
+@pytest.mark.heavy
+def test_the_comparison_config():
+    cheaper = ["methods.One-point.iterations=3", "methods.Dual EnKF, published.n=1000"]
+    output = run(CONFIGS / "policy_comparison.toml", settings=[*cheaper, "comparison.repeats=3"])
+    results = stored("policy_comparison")
+    calls = results["calls_to_gain_error"].sel(target=0.01).median("repeat")
+    assert calls.sel(method="Residual dual EnKF") < 300 < 1e5 < calls.sel(method="Two-point") < 2e6
+    assert (results["status"] != 0).sum() == 3
+    assert np.isinf(calls.sel(method="One-point"))
+    assert "Gauss-Newton *" in output
+    assert "Two-point *" not in output
+    # Near the optimum the cost's error is of second order in the gain's.
+    last = results.sel(method="Dual EnKF, split").isel(repeat=0, checkpoint=-1)
+    assert 0.02 < last["cost_error"] / last["gain_error"] ** 2 < 1
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("methods.Two-point.gradient=Twopoint", "no gradient called 'Twopoint'. Choose from Auto"),
+        ("methods.Two-point.gradient={samples=3}", "a table with one"),
+        ("methods.Two-point.optimizer=adamm", "Cannot load the optimizer"),
+        ("method.name=Riccati", "one of [method] and [methods]"),
+        ("sweep.repeats=3", "its repeats go in [comparison]"),
+        ("problem.horizon=1.0", "takes no `horizon`"),
+    ],
+)
+def test_a_faulty_comparison_is_named(setting, message):
+    assert message in run(CONFIGS / "policy_comparison.toml", settings=[setting], succeeds=False)
+
+
 def test_a_users_model_in_continuous_time_with_dates():
     Path("project").mkdir()
     Path("project/own_models.py").write_text(

@@ -21,6 +21,7 @@ class Entry(NamedTuple):
     method: object
     bias: float | None = None
     smooth: bool = True
+    unstabilisable: str = "NOT_STABILISED"
 
 
 FILTERS = [
@@ -31,6 +32,13 @@ FILTERS = [
 CONTROLLERS = [
     Entry(jf.control.Riccati()),
     Entry(jf.control.DualEnKF(400, dt=0.01, duration=5.0), bias=0.04),
+    Entry(jf.control.DualEnKF(4, dt=0.01, scheme=jf.control.Split()), bias=0.001),
+    Entry(jf.control.ResidualDualEnKF(tol=1e-15)),
+    Entry(jf.control.IdentifyThenSolve()),
+    Entry(
+        jf.control.PolicyGradient(jf.control.GaussNewton(), iterations=8, start=[-2.0, -3.0]),
+        unstabilisable="UNSTABLE_START",
+    ),
 ]
 
 
@@ -252,7 +260,8 @@ class TestController:
     def test_vmap_isolates_a_failure(self, entry):
         thetas = np.array([[1.0, 1, 1, 1], [1, 1, 1, -1], [1, 0, 1, 1]])
         out = jax.jit(jax.vmap(lambda theta: control(entry, theta)))(thetas)
-        assert out.status.tolist() == [0, jf.Status.INVALID_COST, jf.Status.NOT_STABILISED]
+        assert out.status.tolist()[:2] == [0, jf.Status.INVALID_COST]
+        assert out.status[2] == jf.Status[entry.unstabilisable].value
         assert_allclose(out.gain[0], control(entry, thetas[0]).gain, rtol=1e-9)
         assert np.isnan(out.gain[1:]).all()
 

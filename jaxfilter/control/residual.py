@@ -146,16 +146,15 @@ class ResidualDualEnKF(AbstractController):
             def step(_: Array, state: tuple[Matrix, Array, Array]) -> tuple[Matrix, Array, Array]:
                 root, steps, done = state
                 reading = read(root, start - done)
-                end = jnp.minimum(done + pace / (reading.speed + reading.rate), times[1])
-                end = lax.stop_gradient(end)
+                h, left = lax.stop_gradient(pace / (reading.speed + reading.rate)), times[1] - done
                 root = runge_kutta(
                     lambda root, s: read(root, jnp.maximum(start - s, 0)).motion,
                     root,
                     done,
-                    end - done,
+                    jnp.minimum(h, left),
                     reading.motion,
                 )
-                return root, steps + 1, end
+                return root, steps + 1, jnp.where(h < left, done + h, times[1])
 
             root, steps, done = repeat_while(unfinished, step, self.max_steps, (*state, times[0]))
             root = jnp.where(is_sound(root), root, jnp.nan)

@@ -87,7 +87,7 @@ def settle(
     """Advance until ρ ≤ tol·κ and the error left in P is estimated to be under √tol."""
     if tol is None:
         tol = 1e-8 if epsilon(problem.Q) < 1e-10 else 1e-4
-    marks = _recorded_steps(max_steps)
+    marks, tol = _recorded_steps(max_steps), jnp.maximum(tol, 8 * epsilon(problem.Q))
     run, settled = _run(problem, flow, lax.stop_gradient(tol), marks)
     root, gain = _with_derivatives(problem, flow, run)
     local, spread = close_up(problem, temperature, run.root)

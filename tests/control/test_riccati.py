@@ -6,16 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from oracles import assert_mean_near, noise_data
+from regulators import CANON_10, KEYS, WEIGHTED, best_gain, chain, companion, counted, error
 from scipy import integrate, linalg
 
 import jaxfilter as jf
-from jaxfilter.control import DualEnKF, Problem, Riccati, solve
+from jaxfilter.control import DualEnKF, IdentifyThenSolve, Problem, Riccati, solve
 from jaxfilter.metrics import relative_error
+from jaxfilter.numerics.lyapunov import solve_lyapunov
 
-CANON_10 = [0.13, -0.13, 0.64, 0.10, -0.54, 0.36, 1.30, 0.95, -0.70, -1.27]
-WEIGHTED = {"Q": [4, 1, 1, 0.25], "R": [[2, 0.5], [0.5, 1]], "terminal": 2.0}
-KEYS = jax.random.split(jax.random.key(0), 200)
-chain, companion = jf.zoo.mass_spring_chain, jf.zoo.companion
+LYAPUNOV = jax.jit(solve_lyapunov, static_argnums=2)
 
 
 @pytest.mark.parametrize(
@@ -49,15 +48,7 @@ def test_riccati_stabilises_a_mode_that_the_cost_misses():
 
 
 def test_riccati_linearises_a_cart_pole():
-    def cart_pole(x, t, u):
-        _, v, angle, spin = x
-        sin, cos, force = jnp.sin(angle), jnp.cos(angle), u[0]
-        mass = 1 + 0.08 * sin**2
-        push = (force + 0.08 * sin * (9.81 * cos - 0.7 * spin**2)) / mass
-        turn = (force * cos - 0.056 * spin**2 * sin * cos + 1.08 * 9.81 * sin) / (0.7 * mass)
-        return jnp.array([v, push, spin, turn])
-
-    gain = solve(Riccati(), Problem(cart_pole, [10, 1, 10, 1], 10.0)).gain
+    gain = solve(Riccati(), jf.zoo.cart_pole()).gain
     assert_allclose(gain[0], [1, 2.023446, -30.187001, -7.853088], atol=1e-5)
 
 
@@ -80,65 +71,6 @@ def test_time_varying_dynamics_and_the_policy():
     assert_mean_near(inputs, 1 - 1.5 * value(0.5) * 2)
 
 
-@pytest.mark.parametrize("n", [25, 100, 400])
-@pytest.mark.heavy
-def test_dual_enkf_error_falls_as_the_root_of_n(n):
-    problem = companion([0.35, 0.82], horizon=2.0)
-    exact = np.linalg.inv(solve(Riccati(), problem).value_matrix)
-    values = jax.vmap(lambda key: solve(DualEnKF(n, dt=0.01), problem, key=key).value_matrix)(KEYS)
-    errors = [relative_error(cov, exact) for cov in np.linalg.inv(values)]
-    assert 0.6 < np.sqrt(n) * np.mean(errors) < 1.0
-
-
-@pytest.mark.parametrize(
-    ("problem", "n", "low", "high"),
-    [
-        (companion([0.35, 0.82]), 100, 0, 0.25),
-        (chain(2, **WEIGHTED), 1000, 0, 0.065),
-        (companion(CANON_10), 1000, 0, 0.14),
-        (chain(5), 1000, 0.035, 0.065),
-    ],
-)
-@pytest.mark.heavy
-def test_dual_enkf_gain_errors(problem, n, low, high):
-    found = jax.vmap(lambda key: solve(DualEnKF(n), problem, key=key))(KEYS[:40])
-    best = solve(Riccati(), problem).gain
-    assert not found.status.any()
-    assert low < np.mean([relative_error(gain, best) for gain in found.gain]) < high
-
-
-def test_dual_enkf_counts_its_calls_to_a_black_box(key):
-    calls = []
-
-    def simulator(x, t, u):
-        calls.append(1)
-        return -x + u
-
-    method, problem = DualEnKF(20, dt=0.1, duration=2.0), Problem(jf.external(simulator), 1.0, 1.0)
-    found = solve(method, problem, key=key)
-    assert found.simulator_calls == len(calls) == 400 + 2 + 4
-    assert found.history["simulator_calls"][-1] == 400 + 2
-    assert_allclose(found.gain, solve(method, Problem.linear(-1, 1, 1, 1), key=key).gain)
-    with pytest.raises(TypeError, match="`simulator` is wrapped in jf.external"):
-        solve(Riccati(), problem)
-
-
-def test_dual_enkf_failures_are_named(key):
-    with pytest.raises(ValueError, match="more members"):
-        solve(DualEnKF(4), chain(2), key=key)
-    with pytest.warns(UserWarning, match="unreliable below n=40"):
-        solve(DualEnKF(30), chain(2), key=key)
-    with pytest.raises(jf.FilterError, match="NOT_STABILISED"):
-        solve(DualEnKF(100, dt=0.5), chain(5), key=key)
-    with pytest.raises(jf.FilterError, match="definite terminal"):
-        solve(DualEnKF(100), chain(2, terminal=0.0, horizon=1.0), key=key)
-
-
-def test_an_infinite_horizon_does_not_need_a_definite_terminal(key):
-    found = solve(DualEnKF(100), chain(2, terminal=0.0), key=key)
-    assert_allclose(found.gain, solve(DualEnKF(100), chain(2), key=key).gain)
-
-
 @pytest.mark.parametrize("horizon", [None, 2.0])
 @pytest.mark.parametrize(("x64", "unit", "tolerance"), [(True, 1e6, 1e-9), (False, 1e3, 2e-3)])
 def test_riccati_does_not_depend_on_the_units_of_each_state(horizon, x64, unit, tolerance):
@@ -154,14 +86,6 @@ def test_riccati_does_not_depend_on_the_units_of_each_state(horizon, x64, unit, 
         assert relative_error(np.asarray(found.gain) * units, expected) < tolerance
 
 
-def test_a_duration_that_is_too_short_is_a_failure(key):
-    slow = Problem.linear(-0.01, 0.01, 1.0, 1.0)
-    with pytest.raises(jf.FilterError, match="NOT_CONVERGED"):
-        solve(DualEnKF(1000), slow, key=key)
-    found = solve(DualEnKF(4000, dt=1.0, duration=500.0), slow, key=key)
-    assert_allclose(found.gain, 1 - np.sqrt(2), rtol=0.1)
-
-
 @pytest.mark.parametrize("method", [Riccati(), DualEnKF(200)])
 def test_an_equilibrium_must_be_one(key, method):
     def pendulum(x, t, u):
@@ -173,3 +97,61 @@ def test_an_equilibrium_must_be_one(key, method):
     )
     with pytest.raises(jf.FilterError, match="NOT_EQUILIBRIUM"):
         solve(method, Problem(pendulum, [1, 1], 1, equilibrium=([1, 0], 0)), key=key)
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+@given(seed=st.integers(0, 10**6))
+def test_lyapunov_agrees_with_scipy_or_says_unstable(discrete, seed):
+    a, root = (
+        noise_data(seed, 4, 4) / 2 - (not discrete) * np.eye(4) / 2,
+        noise_data(seed + 1, 4, 4),
+    )
+    c, poles = root @ root.T, np.linalg.eigvals(a)
+    found = LYAPUNOV(a, c, discrete)
+    if (np.abs(poles).max() >= 1) if discrete else (poles.real.max() >= 0):
+        assert np.isnan(found).all()
+    elif discrete:
+        assert error(found, linalg.solve_discrete_lyapunov(a.T, c)) < 1e-10
+    else:
+        assert error(found, linalg.solve_continuous_lyapunov(a.T, -c)) < 1e-10
+
+
+def test_neutral_modes_are_not_stable():
+    for a in (np.zeros((2, 2)), [[0.0, 1], [-1, 0]], [[0.0, 1], [0, 0]], [[0.0, 0], [1, -1]]):
+        assert np.isnan(LYAPUNOV(np.array(a), np.eye(2), False)).all()
+        assert np.isnan(LYAPUNOV(linalg.expm(np.array(a)), np.eye(2), True)).all()
+
+
+def test_the_distance_from_the_limit_decays_at_twice_the_slowest_pole():
+    path, limit = solve(Riccati(3), chain(5, horizon=12.0)), solve(Riccati(), chain(5))
+    late, early = (error(path.value_matrices[k], limit.value_matrix) for k in (0, 2))
+    poles = np.linalg.eigvals(chain(5).dynamics.A + chain(5).dynamics.B @ best_gain(chain(5)))
+    assert np.log(early / late) / 8 == pytest.approx(-2 * poles.real.max(), rel=0.05)
+
+
+@pytest.mark.heavy
+def test_riccati_derivatives_of_every_order_match_the_scalar_formula():
+    def found(a):
+        return solve(Riccati(), Problem.linear(a, 1.0, 1.0, 1.0)).value_matrix[0, 0]
+
+    def exact(a):
+        return a + jnp.sqrt(a**2 + 1)
+
+    for _ in range(3):
+        found, exact = jax.grad(found), jax.grad(exact)
+        assert_allclose(found(0.7), exact(0.7), rtol=1e-10)
+
+
+def test_identification_takes_one_call_for_each_unknown_column():
+    found = solve(IdentifyThenSolve(), chain(5))
+    assert error(found.gain, best_gain(chain(5))) < 1e-12
+    assert found.simulator_calls == (10 + 1) + (5 + 1)
+
+
+@pytest.mark.heavy
+def test_identification_follows_a_numpy_simulator_through_a_horizon():
+    simulator, calls = counted(lambda x, t, u: t * np.sin(x) + u)
+    found = solve(IdentifyThenSolve(steps=20), Problem(simulator, 1, 1, horizon=1.0))
+    best = solve(Riccati(20), Problem(lambda x, t, u: t * x + u, 1, 1, horizon=1.0))
+    assert_allclose(found.gains, best.gains, rtol=1e-6)
+    assert found.simulator_calls == len(calls)
