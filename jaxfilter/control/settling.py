@@ -113,8 +113,8 @@ def settle(
 
 def is_sound(root: Matrix) -> Bool[Array, ""]:
     """Whether the covariance is finite, and far enough from singular to be inverted."""
-    sizes = row_norms(root)
-    return jnp.all((diagonal(root) > epsilon(root) ** 0.6 * sizes) & jnp.isfinite(1 / sizes**2))
+    smallest = float(jnp.finfo(root.dtype).tiny) ** 0.4
+    return jnp.all(diagonal(root) > jnp.maximum(epsilon(root) ** 0.6 * row_norms(root), smallest))
 
 
 def _run(problem: Problem, flow: Flow, tol: Any, marks: Array) -> tuple[_Run, Bool[Array, ""]]:
