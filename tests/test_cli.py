@@ -117,6 +117,22 @@ def test_a_faulty_comparison_is_named(setting, message):
     assert message in run(CONFIGS / "policy_comparison.toml", settings=[setting], succeeds=False)
 
 
+@pytest.mark.heavy
+def test_a_sweep_over_a_parameter_of_a_numpy_simulator():
+    Path("own_plants.py").write_text(
+        "import jaxfilter as jf\n"
+        "def leak(rate):\n"
+        "    return jf.control.Problem(jf.external(lambda x, t, u: u - rate * x), 1, 1)\n"
+    )
+    Path("leak.toml").write_text(
+        'problem = {name = "own_plants:leak", rate = 1.0}\n'
+        'method.name = "ResidualDualEnKF"\n'
+        "sweep.problem.rate = [1.0, 2.0]\n"
+    )
+    run("leak.toml")
+    assert (stored("leak")["sweep_gain_error"] < 1e-6).all()
+
+
 def test_a_users_model_in_continuous_time_with_dates():
     Path("project").mkdir()
     Path("project/own_models.py").write_text(

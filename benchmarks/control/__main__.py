@@ -54,7 +54,8 @@ def time_to_targets(systems, rng):
     )
     notes = []
     for system in systems:
-        for target, descent in zip(TARGETS, two_point.times_to(system), strict=True):
+        for target in TARGETS:
+            descent = two_point.time_to(system, target)
             tols = 0.1 / np.sqrt(2) ** np.arange(30)
             calls = (solver(control.ResidualDualEnKF(tol=tol), system) for tol in tols)
             call = next(call for call in calls if system.error(call().gain) <= target)

@@ -1,94 +1,140 @@
-"""Two-point policy gradient, tuned for each system and target by successive halving."""
+"""Two-point policy gradient, tuned for each system and target by successive halving.
 
+It is jaxfilter's estimator in a bare loop, which pays for none of `solve`'s checks.
+"""
+
+import functools
 import itertools
 import math
 import time
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from scipy.linalg import solve_continuous_lyapunov
 
 from jaxfilter import control
+from jaxfilter.control.gradients import Objective
 
-from .systems import LIMIT_SECONDS, TARGETS, Effort
+from .systems import LIMIT_SECONDS, Effort
 
 _SAMPLES = (2, 8, 32)
-_ROLLOUTS = ((0.5, 5.0), (0.25, 7.0))
-_RATES = 0.06 * 2.0 ** np.arange(-4, 5)
+_STEPS = (0.35, 0.3, 0.25, 0.2, 0.15, 0.1)
+_DURATIONS = (2.0, 3.0, 4.0, 5.0, 6.0, 8.0, 10.0, 12.0, 15.0, 20.0, 30.0)
+_RATES = 0.06 * 2.0 ** np.arange(-6, 5)
 # The seconds that each candidate has had by the end of a round, and how many go on.
-_ROUNDS = ((0.15, 12), (0.6, 4), (2.5, 4))
+_ROUNDS = ((0.1, 12), (0.6, 4), (2.5, 4))
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def descend(problem, gain, rate, key, samples, rollouts, iterations):
+    gradient = control.TwoPoint(samples, dt=rollouts[0], duration=rollouts[1])
+    objective = Objective(problem, None, jnp.ones(gain.shape[1]), None)
+
+    def step(gain, key):
+        gain = gain - rate * gradient.estimate(objective, gain, key)[1]
+        return gain, gain
+
+    return jax.lax.scan(step, gain, jax.random.split(key, iterations))[1], gradient.calls(objective)
+
+
+def rollout_biases(system):
+    """For each step and duration, the gain error of the minimiser of the rollouts' cost."""
+    A, B, best = system.A, system.B, system.best
+    identity = np.eye(len(A))
+
+    @jax.jit
+    @jax.grad
+    def slope(gain, h, steps):
+        closed, weight = A + B @ gain, identity + gain.T @ gain
+        stages = [identity]
+        for part in (0.5, 0.5, 1.0):
+            stages.append(identity + part * h * closed @ stages[-1])
+        pairs = list(zip((h / 6, h / 3, h / 3, h / 6), stages, strict=True))
+        move, spent = (
+            identity + closed @ sum(w * s for w, s in pairs),
+            sum(w * s.T @ weight @ s for w, s in pairs),
+        )
+        total = jnp.zeros_like(move)
+        # The sum over `steps` steps, by their binary digits.
+        for digit in range(9):
+            total = jnp.where((steps >> digit) & 1, spent + move.T @ total @ move, total)
+            move, spent = move @ move, spent + move.T @ spent @ move
+        return jnp.trace(total) / 2
+
+    visits, biases = solve_continuous_lyapunov(A + B @ best, -identity), {}
+    for dt, duration in itertools.product(_STEPS, _DURATIONS):
+        steps, gain = math.ceil(duration / dt - 1e-6), best
+        for _ in range(4):
+            gain = gain - np.asarray(slope(gain, duration / steps, steps)) @ np.linalg.inv(visits)
+        biases[dt, duration] = system.error(gain)
+    return biases
 
 
 class Descent:
-    """One run, which can be continued. Only the time inside `solve` counts."""
+    """One run, which can be continued. Only the time inside the compiled loop counts."""
 
-    def __init__(self, system, settings, seed):
-        self.system, self.settings, self.key = system, settings, jax.random.key(seed)
+    def __init__(self, system, settings, target, seed):
+        self.system, self.settings, self.target = system, settings, target
         self.problem = control.Problem.linear(system.A, system.B, 1.0, 1.0)
-        self.gain, self.error = system.start, system.error(system.start)
-        self.seconds, self.calls, self.reached = 0.0, 0.0, {}
+        self.gain, self.error, self.key = system.start, math.inf, jax.random.key(seed)
+        self.seconds, self.calls = 0.0, 0
 
-    def run(self, budget, target):
-        while self.seconds < budget and target not in self.reached:
+    def run(self, budget):
+        while self.seconds < budget and self.error > self.target and np.isfinite(self.gain).all():
             self.key, key = jax.random.split(self.key)
-            seconds, history = self.solve(key)
-            errors, calls = self.system.error(history["gain"]), history["simulator_calls"]
-            # A continued run evaluates its start again, which one long run would not.
-            seconds, calls = seconds / len(errors), calls[1] - calls[0]
-            for level in set(TARGETS) - set(self.reached):
-                if (errors <= level).any():
-                    steps = np.argmax(errors <= level)
-                    self.reached[level] = self.seconds + steps * seconds, self.calls + steps * calls
-            self.seconds += (len(errors) - 1) * seconds
-            self.calls += (len(errors) - 1) * calls
-            self.gain, self.error = history["gain"][-1], errors[-1]
+            seconds, gains, calls = self.advance(key)
+            errors = self.system.error(gains)
+            last = np.argmax(np.append(errors[:-1] <= self.target, True))
+            self.seconds += seconds * (last + 1) / len(gains)
+            self.calls += calls * (last + 1)
+            self.gain, self.error = gains[last], errors[last]
         return self
 
-    def solve(self, key):
-        samples, (dt, duration), rate = self.settings
-        method = control.PolicyGradient(
-            control.TwoPoint(samples, dt=dt, duration=duration),
-            rate,
-            iterations=int(np.clip(1e5 / (samples * self.gain.size), 2, 100)),
-            start=self.gain,
-        )
+    def advance(self, key):
+        samples, rollouts, rate = self.settings
+        iterations = int(np.clip(1e5 / (samples * self.gain.size), 2, 100))
         start = time.perf_counter()
-        found = jax.block_until_ready(control.solve(method, self.problem, key=key, throw=False))
-        return time.perf_counter() - start, jax.device_get(found.history)
+        gains, calls = jax.device_get(
+            descend(self.problem, self.gain, rate, key, samples, rollouts, iterations)
+        )
+        return time.perf_counter() - start, gains, int(calls)
 
-    def effort(self, target):
+    def effort(self):
         samples, (dt, duration), rate = self.settings
         settings = f"b={samples}, α={rate:.2g}, h={dt}, T={duration:g}"
-        return Effort(*self.reached.get(target, (math.inf, math.inf)), self.error, settings)
+        spent = (self.seconds, self.calls) if self.error <= self.target else (math.inf, math.inf)
+        return Effort(*spent, self.error, settings)
 
 
-def times_to(system):
-    """The median effort for each target, from fresh runs of the best settings."""
-    candidates = []
-    for samples, rollouts in itertools.product(_SAMPLES, _ROLLOUTS):
-        rates = _RATES * samples / system.best.size
-        candidates += [Descent(system, (samples, rollouts, float(rate)), 0) for rate in rates]
-        candidates[-1].solve(jax.random.key(0))
-    long_runs = {}
-    return [_time_to(system, candidates, target, long_runs) for target in TARGETS]
-
-
-def _time_to(system, candidates, target, long_runs):
+def time_to(system, target):
+    """The median effort of fresh runs with the best settings."""
+    biases, candidates = rollout_biases(system), []
+    cheapest = {
+        min(
+            (plan for plan in biases if biases[plan] < share * target),
+            key=lambda plan: plan[1] / plan[0],
+        )
+        for share in (0.8, 0.4)
+    }
+    for samples, rollouts in itertools.product(_SAMPLES, cheapest):
+        rates = (_RATES * samples / system.best.size).tolist()
+        candidates += [Descent(system, (samples, rollouts, rate), target, 0) for rate in rates]
+        candidates[-1].advance(jax.random.key(0))
     for budget, count in _ROUNDS:
-        candidates = sorted(candidates, key=lambda c: c.run(budget, target).effort(target))[:count]
-    best = candidates[0]
-    if target not in best.reached:
-        best = long_runs.setdefault(best.settings, best)
-        return best.run(LIMIT_SECONDS, target).effort(target)
+        candidates = sorted(candidates, key=lambda run: run.run(budget).effort())[:count]
+    if candidates[0].error > target:
+        return candidates[0].run(LIMIT_SECONDS).effort()
 
     def median(settings, seeds, budget):
         efforts, spent = [], 0.0
         for seed in seeds:
-            run = Descent(system, settings, seed).run(budget, target)
-            efforts.append(run.effort(target))
-            if (spent := spent + run.seconds) > 3 * budget:
+            run = Descent(system, settings, target, seed).run(budget)
+            efforts.append(run.effort())
+            if (spent := spent + run.seconds) > 2 * budget:
                 break
         return sorted(efforts)[len(efforts) // 2]
 
     # One lucky run must not choose the settings.
-    best = min(candidates, key=lambda c: median(c.settings, range(1, 6), 2.5))
+    best = min(candidates, key=lambda run: median(run.settings, range(1, 6), 3.0))
     return median(best.settings, range(6, 17), 10.0)

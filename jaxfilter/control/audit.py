@@ -15,7 +15,6 @@ from ..numerics.linalg import (
     invert_lower,
     is_semidefinite,
     matmul,
-    row_norms,
     sandwich,
     spectral_bound,
     symmetrise,
@@ -24,11 +23,9 @@ from ..numerics.lyapunov import is_stable, solve_lyapunov
 from ..numerics.riccati import riccati_residual
 from ..numerics.status import Status, first_failure, flag
 from ..numerics.trees import all_finite
-from .local import Local, reach, survey
+from .local import Local, reach
 from .problem import Problem
-
-# A gain is tried on differences this much smaller than the ensemble that it was fitted over.
-_CLOSE_UP = 1e-2
+from .survey import Survey
 
 
 class Verdict(NamedTuple):
@@ -38,22 +35,14 @@ class Verdict(NamedTuple):
     overreaching: Bool[Array, ""] | None
 
 
-def close_up(
-    problem: Problem, temperature: Float[Array, ""], root: Float[Array, "d d"]
-) -> tuple[Local, Float[Array, " d"]]:
-    """The local model well inside an ensemble of covariance temperature·root rootᵀ; its spread."""
-    spread = jnp.sqrt(temperature) * row_norms(root)
-    spread = jnp.where(all_finite((spread, 1 / spread)), spread, jnp.sqrt(temperature))
-    return survey(problem, 0, temperature, _CLOSE_UP * spread), spread
-
-
 def audit(
     problem: Problem,
-    local: Local,
+    model: Local | Survey,
     gains: Float[Array, "time m d"],
     spread: Float[Array, " d"] | None = None,
 ) -> Verdict:
     """`spread` is the size of the states that the simulator was called at, if it was."""
+    local, resolved = (model.local, model.resolved) if isinstance(model, Survey) else (model, True)
     problem, local, gains, spread = jax.tree.map(_constant, (problem, local, gains, spread))
     stable, coarse = all_finite(gains), jnp.array(False)
     closed, memory = local.closed_loop(gains[0]), 1.0
@@ -70,6 +59,7 @@ def audit(
         flag(~all_finite(local), Status.NOT_FINITE),
         flag(local.drifts(problem), Status.NOT_EQUILIBRIUM),
         flag(coarse, Status.COARSE_STATE),
+        flag(jnp.logical_not(resolved), Status.NOT_SMOOTH),
         flag(~stable, Status.NOT_STABILISED),
     )
     if problem.risk is None:

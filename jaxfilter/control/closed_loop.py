@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, Real
 
 from ..models.coefficients import evaluate
-from ..numerics.integrators import runge_kutta
+from ..numerics.integrators import runge_kutta, stable_runge_kutta
 from ..numerics.linalg import matvec, short_sum
 from ..numerics.loops import checkpointed_scan
 from ..numerics.random import Stream, normal, row_keys, split, stream
@@ -33,19 +33,19 @@ class Trajectory(eqx.Module):
 
 
 class Run(eqx.Module):
-    """The steps of a rollout. `frozen` reads the dynamics at t = 0 throughout."""
+    """The steps of a rollout. In `training` they are never split, and the dynamics see t = 0."""
 
     problem: Problem
     steps: int = eqx.field(static=True)
     h: float = eqx.field(static=True)
-    frozen: bool = eqx.field(static=True)
+    training: bool = eqx.field(static=True)
 
-    def __init__(self, problem: Problem, duration: Any, dt: float, frozen: bool = False) -> None:
+    def __init__(self, problem: Problem, duration: Any, dt: float, training: bool = False) -> None:
         if problem.is_discrete:
             duration, dt = as_count(duration, "duration"), 1
         elif isinstance(problem.dynamics, Sampler):
             dt = min(dt, problem.dynamics.dt)
-        self.problem, self.frozen = problem, frozen
+        self.problem, self.training = problem, training
         self.steps = count_steps(duration, dt)
         self.h = duration / self.steps
 
@@ -77,13 +77,16 @@ class Run(eqx.Module):
 
             def rates(state: tuple[Array, Array], t: Array) -> tuple[Array, Array]:
                 u = feedback(state[0], t)
-                slope = self._field(state[0], 0 if self.frozen else t, u, key)
+                slope = self._field(state[0], 0 if self.training else t, u, key)
                 return slope, problem.running_cost(state[0], u)
 
             if problem.is_discrete:
                 x, spent = rates(state, t)
                 return (x, total + spent), x
-            state = runge_kutta(rates, state, t, self.h)
+            if self.training:
+                state = runge_kutta(rates, state, t, self.h)
+            else:
+                state = stable_runge_kutta(rates, state, t, self.h, problem.equilibrium[0])
             return state, state[0]
 
         keys = row_keys(key, 0, self.steps) if problem.is_noisy and key is not None else None
@@ -121,7 +124,8 @@ def rollout(
         policy: A `Solution`, an `(m, d)` gain about the equilibrium, or a function `policy(x, t)`.
         start: The state at t = 0.
         duration: By default the horizon. The terminal cost counts if the rollout ends there.
-        dt: The longest step. A discrete problem takes its own.
+        dt: The longest step. It is split where the loop is too fast for it. A discrete problem
+            takes its own.
         key: A random key, for a noisy problem.
 
     Example:

@@ -1,4 +1,4 @@
-"""The exact cost of linear feedback on the linearised problem."""
+"""The cost of linear feedback on the linearised problem."""
 
 from typing import Any
 
@@ -12,10 +12,11 @@ from ..numerics.lyapunov import is_stable
 from ..numerics.riccati import RiccatiFlow, riccati_flow, solve_riccati
 from ..numerics.trees import all_finite, as_count, cast, compiled, float_type
 from .closed_loop import as_feedback, as_policy
-from .local import Local, fine_temperature, linearise, survey
+from .local import Local, linearise
 from .noise import measure_noise
 from .problem import Problem, require_problem
 from .riccati import time_grid
+from .survey import differences, survey
 
 
 def cost(problem: Problem, policy: Any, *, steps: int = 1000) -> Float[Array, ""]:
@@ -45,9 +46,10 @@ def _cost(problem: Problem, policy: Any, steps: int) -> Float[Array, ""]:
     problem, status, _ = measure_noise(problem, None)
     feedback, origin = as_feedback(problem, policy), jnp.zeros_like(problem.Q[0])
 
+    found = survey(problem) if problem.is_external else None
+
     def loop_at(t: Any) -> tuple[Local, Array]:
-        external = problem.is_external
-        local = survey(problem, t, fine_temperature(problem)) if external else linearise(problem, t)
+        local = linearise(problem, t) if found is None else differences(problem, t, found.steps)
         return local, jax.jacfwd(feedback)(origin, t)
 
     times = time_grid(problem, steps)
@@ -60,6 +62,7 @@ def _cost(problem: Problem, policy: Any, steps: int) -> Float[Array, ""]:
         total = _horizon_cost(problem, loops, h)
         drifts = jax.vmap(lambda local: local.drifts(problem))(loops[0]).any()
     valid = problem.has_valid_cost() & all_finite(loops) & ~drifts & (status == 0)
+    valid &= found is None or found.resolved
     return jnp.where(valid, jnp.where(jnp.isnan(total), jnp.inf, total), jnp.nan)
 
 

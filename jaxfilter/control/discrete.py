@@ -23,53 +23,54 @@ from ..numerics.linalg import (
     spectral_bound,
 )
 from ..numerics.loops import checkpointed_scan
-from .ensemble import fewest_members, require_members, terminal_root, white_points
-from .local import probe
-from .marching import finish_horizon
-from .problem import Problem
+from .ensemble import Heat, fewest_members, require_members, terminal_root, white_points
+from .horizon import Course, finish_horizon
 from .riccati import time_grid
 from .settling import Flow, Reading, settle
 from .simulators import Stepper
 from .solution import Calls, Schedule
+from .survey import probe
 
 
-def solve_discrete(
-    problem: Problem, n: int | None, temperature: Float[Array, ""], tol: Any, max_steps: int
-) -> Schedule:
+def solve_discrete(heat: Heat, n: int | None, tol: Any, max_steps: int) -> Schedule:
+    problem = heat.problem
     size = len(problem.Q) + len(problem.R)
     n = n or fewest_members(problem, size)
     require_members(n, problem, with_inputs=True)
     points = white_points(n, size, problem.Q.dtype)
 
     def read(root: Array, t: Any = 0) -> Reading:
-        return _read(problem, points, temperature, root, t)
+        return _read(heat, points, root, t)
 
     if problem.horizon is None:
-        flow = Flow(read, lambda _, reading: reading.motion, n, n)
-        return settle(problem, flow, temperature, tol, max_steps)
+        flow = Flow(read, lambda _, reading, caution: (reading.motion, caution), n, n)
+        return settle(heat, flow, tol, max_steps)
 
-    def step_back(root: Array, t: Array) -> tuple[Array, tuple[Array, Array]]:
+    def step_back(root: Array, t: Array) -> tuple[Array, tuple[Array, Array, Array]]:
         reading = read(root, t)
-        return reading.motion, (reading.gain, invert_gram(reading.motion))
+        return reading.motion, (reading.gain, invert_gram(reading.motion), reading.spread)
 
     times, each = time_grid(problem, 0), n + len(problem.R) + 1
-    _, (gains, values) = checkpointed_scan(step_back, terminal_root(problem)[0], times[::-1])
-    probes = jax.vmap(lambda t: probe(problem, t, temperature))(times)
+    _, (gains, values, spreads) = checkpointed_scan(
+        step_back, terminal_root(problem)[0], times[::-1]
+    )
+    probes = jax.vmap(lambda t: probe(problem, t, heat.survey.steps))(times)
     spent = each * jnp.arange(1, len(times) + 1, dtype=gains.dtype)
-    calls = Calls(each * len(times))
-    return finish_horizon(problem, temperature, times, probes, gains, values, spent, calls)
+    course = Course(times, probes, gains, values, spent)
+    return finish_horizon(heat, course, Calls(each * len(times)), spreads[-1])
 
 
-def _read(
-    problem: Problem, points: Array, temperature: Array, root: Float[Array, "d d"], t: Any
-) -> Reading:
+def _read(heat: Heat, points: Array, root: Float[Array, "d d"], t: Any) -> Reading:
+    problem = heat.problem
     assert isinstance(problem.dynamics, Stepper)
-    size, divisor, scale = len(root), len(points) - 1, jnp.sqrt(temperature)
+    size, divisor = len(root), len(points) - 1
     states, inputs = points[:, :size], points[:, size:]
     whitening, input_root = invert_lower(root), inverse_root(problem.R)
-    forward = problem.dynamics.inverse is None
+    members, kicks = matmul(states, root.T), matmul(inputs, input_root.T)
+    extents = jnp.abs(jnp.hstack([members, kicks])).max(axis=0)
+    scale, forward = heat.scale(extents), problem.dynamics.inverse is None
     simulator = jax.vmap(problem.field if forward else problem.step_back, (0, None, 0))
-    moved = simulator(matmul(states, scale * root.T), t, matmul(inputs, scale * input_root.T))
+    moved = simulator(scale * members, t, scale * kicks)
     moved = matmul(moved - moved.mean(axis=0, keepdims=True), whitening.T / scale)
     if forward:
         fit = cross(moved, points) / divisor
@@ -82,4 +83,12 @@ def _read(
     residual = value - identity_like(value)
     gain = matmul(input_root, matmul(response[size:], whitening))
     speed, moved_root = spectral_bound(residual), matmul(root, inverse_root(value))
-    return Reading(residual, response[:size], gain, speed, jnp.ones_like(speed), moved_root)
+    return Reading(
+        residual,
+        response[:size],
+        gain,
+        speed,
+        jnp.ones_like(speed),
+        moved_root,
+        scale * extents[:size],
+    )

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from ..numerics.random import require_key, split
 from ..numerics.trees import all_positive, as_count, as_length, as_setting, describe
 from .discrete import solve_discrete
-from .ensemble import require_members, terminal_root, working_temperature
-from .marching import make_clock, march
+from .ensemble import make_heat, require_members, terminal_root
+from .marching import Stepping, make_clock, march
 from .problem import Problem
 from .schemes import AbstractScheme, Backward, Independent
 from .settling import MAX_STEPS
@@ -26,10 +26,9 @@ class DualEnKF(AbstractController):
 
         Y ← Y - h f(Y, ξ/√h) - ½ h S Q (Y + n).
 
-    S⁻¹ then estimates the value matrix. B comes from m + 1 further calls for each gain. Over an
-    infinite horizon the gain is tried close to the equilibrium, and fails if that loop is
-    unstable, or too slow for `duration`. A discrete problem takes its own steps, exactly and with
-    no key, until the gain settles.
+    S⁻¹ then estimates the value matrix, and further calls give B. The gain is tried on the linear
+    model at the equilibrium. It fails if that loop is unstable, too fast for `dt` or too slow for
+    `duration`. A discrete problem takes its own steps, exactly and with no key, until it settles.
 
     Args:
         n: The number of members. It must exceed the state's dimension d, and with independent
@@ -40,7 +39,8 @@ class DualEnKF(AbstractController):
         scheme: `Independent()`, `Orthogonal()` or `Split()`.
         average_after: Average S from this time to go onward, over an infinite horizon.
         temperature: ε, where the members spread as εP⁻¹. A nonlinear system's gain is fitted over
-            that spread. By default 0.01, or 1 for a noisy simulator.
+            that spread. By default 0.01, or less if the simulator is not linear that far out; for
+            a noisy simulator, 1.
 
     Example:
         >>> method, problem = jf.control.DualEnKF(1000), jf.zoo.mass_spring_chain(2)
@@ -79,24 +79,22 @@ class DualEnKF(AbstractController):
         return all_positive(self.temperature)
 
     def schedule(self, problem: Problem, key: PRNGKeyArray | None) -> Schedule:
-        temperature, scheme = working_temperature(problem, self.temperature), self.scheme
+        heat, scheme = make_heat(problem, self.temperature, problem.is_sampled), self.scheme
         if problem.is_discrete:
-            max_steps = math.ceil(self.duration or MAX_STEPS)
-            return solve_discrete(problem, self.n, temperature, None, max_steps)
+            return solve_discrete(heat, self.n, None, math.ceil(self.duration or MAX_STEPS))
         start_key, steps_key = split(require_key(key, self))
         self._check_members(problem)
         clock = make_clock(problem, self.dt, self.duration or 10.0, self.average_after)
-        system = Backward(problem, clock.h, temperature)
-        return march(
-            problem,
-            clock,
-            temperature,
+        system = Backward(heat, clock.h)
+        stepping = Stepping(
             lambda state, moment: scheme.step(system, state, moment),
-            scheme.start(system, self.n, terminal_root(problem)[0], start_key),
             scheme.stages * self.n,
-            steps_key,
             (len(problem.R), self.n),
+            scheme.longest_step,
+            system.spread,
         )
+        start = scheme.start(self.n, terminal_root(problem, clock.h)[0], start_key)
+        return march(heat, clock, stepping, start, steps_key)
 
     def _check_members(self, problem: Problem) -> None:
         require_members(self.n, problem, with_inputs=self.scheme.orthogonal)

@@ -1,17 +1,18 @@
-"""Where members start, and what can be read from the simulator's response to them."""
+"""Where members start, and how widely they spread."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float
 
-from ..numerics.linalg import cholesky, cross, identity_like, inverse_root, matmul
-from ..numerics.random import split
+from ..numerics.linalg import cholesky, epsilon, identity_like, inverse_root
 from ..numerics.trees import all_finite
 from .problem import Problem
+from .survey import Survey, survey
+
+_USUAL_SCALE = 0.1
 
 
 def fewest_members(problem: Problem, size: int) -> int:
@@ -39,32 +40,40 @@ def require_members(n: int, problem: Problem, with_inputs: bool) -> None:
         )
 
 
-def working_temperature(problem: Problem, given: Float[Array, ""] | None) -> Float[Array, ""]:
-    """Low by default, to stay near the linearisation, unless noise would drown the members."""
-    default = 1.0 if problem.is_sampled else 0.01
-    return jnp.asarray(default, problem.Q.dtype) if given is None else given
+class Heat(NamedTuple):
+    """How widely to spread the members, given a `temperature` or else by the survey."""
+
+    problem: Problem
+    survey: Survey
+    temperature: Float[Array, ""] | None
+
+    def scale(self, extents: Float[Array, " k"]) -> Any:
+        """√temperature, for members whose states, and any inputs, reach `extents` at 1."""
+        if self.temperature is not None:
+            return jnp.sqrt(self.temperature)
+        if self.problem.is_linear:
+            return 1.0
+        origin = jnp.concatenate(self.problem.equilibrium)[: len(extents)]
+        audible = jnp.max(30 * epsilon(origin) ** 0.5 * jnp.abs(origin) / extents)
+        linear = jnp.min(self.survey.ranges[: len(extents)] / extents)
+        return jnp.minimum(jnp.maximum(_USUAL_SCALE, audible), linear)
 
 
-def terminal_root(problem: Problem) -> tuple[Float[Array, "d d"], Bool[Array, ""]]:
-    """A factor of P_T⁻¹, or else the identity, and whether it is a valid start."""
+def make_heat(problem: Problem, temperature: Float[Array, ""] | None, own_noise: bool) -> Heat:
+    if own_noise and temperature is None:
+        # Each member's own noise would drown a narrow ensemble.
+        temperature = jnp.ones((), problem.Q.dtype)
+    return Heat(problem, survey(problem), temperature)
+
+
+def terminal_root(problem: Problem, h: float = 0.0) -> tuple[Float[Array, "d d"], Bool[Array, ""]]:
+    """A factor of the first covariance, for steps of length `h`, and whether it is valid."""
     definite = all_finite(cholesky(problem.terminal))
     start = jnp.where(definite, problem.terminal, identity_like(problem.terminal))
-    # Over an infinite horizon every start leads to the same limit.
-    return inverse_root(start), definite | (problem.horizon is None)
-
-
-def regress(
-    problem: Problem,
-    points: Float[Array, "n d"],
-    root: Float[Array, "d d"],
-    t: Any,
-    key: PRNGKeyArray | None = None,
-) -> Float[Array, "d d"]:
-    """The estimate of A·root from unforced calls at `points @ root.T`. A key gives each its own."""
-    keys = None if key is None else split(key, len(points))
-    members, rest = matmul(points, root.T), jnp.zeros_like(problem.R[0])
-    slopes = jax.vmap(problem.field, (0, None, None, 0))(members, t, rest, keys)
-    return cross(slopes, points) / (len(points) - 1)
+    if problem.horizon is not None:
+        return inverse_root(start), definite
+    # Every start leads to the same limit, so take one that the first steps do not overshoot.
+    return inverse_root(start + 2 * h * problem.Q), jnp.array(True)
 
 
 def _cosines(n: int, size: int) -> np.ndarray:

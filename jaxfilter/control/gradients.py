@@ -128,7 +128,7 @@ class _AbstractSampled(AbstractGradient):
     def run(self, objective: Objective) -> Run:
         problem = objective.problem
         duration = round(self.duration or 100) if problem.is_discrete else self.duration or 10.0
-        return Run(problem, duration, self.dt, frozen=True)
+        return Run(problem, duration, self.dt, training=True)
 
     def rollout(self, objective: Objective, params: Any, start: Array, key: Any) -> Array:
         return self.run(objective)(lambda x, t: objective.feedback(params, x), start, key)[1]

@@ -1,24 +1,20 @@
-"""The linear model of a problem at its equilibrium, from derivatives or from a few calls."""
+"""The linear model of a problem at its equilibrium."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..numerics.linalg import (
-    diagonal,
     epsilon,
     inverse_root,
-    invert,
     matmul,
     matvec,
     sandwich,
     symmetrise,
 )
 from ..numerics.lyapunov import solve_lyapunov
-from .ensemble import fewest_members, regress, terminal_root, white_points
 from .problem import Problem
 
 
@@ -37,7 +33,7 @@ class Local(NamedTuple):
         if not problem.is_discrete:
             return -matmul(steering(problem, self.b), value)
         pull = matmul(self.b.T, matmul(value, self.a))
-        return -matmul(invert(self.curvature(problem, value)), pull)
+        return -matmul(jnp.linalg.inv(self.curvature(problem, value)), pull)
 
     def curvature(self, problem: Problem, value: Float[Array, "d d"]) -> Float[Array, "m m"]:
         """The Hamiltonian's second derivative in the input."""
@@ -72,42 +68,3 @@ def linearise(problem: Problem, t: Any) -> Local:
     """By autodiff."""
     x, u = map(jnp.zeros_like, problem.equilibrium)
     return Local(problem.field(x, t, u), *jax.jacfwd(problem.field, argnums=(0, 2))(x, t, u))
-
-
-def probe(
-    problem: Problem, t: Any, temperature: Any, x: Float[Array, " d"] | None = None
-) -> tuple[Float[Array, " d"], Float[Array, "d m"]]:
-    """f(x, 0), and B at x from the response to each input: m + 1 calls."""
-    sizes = _resolvable(jnp.sqrt(temperature / diagonal(problem.R)), problem.equilibrium[1])
-    inputs = jnp.vstack([jnp.zeros_like(sizes), jnp.diag(sizes)])
-    x = jnp.zeros_like(problem.Q[0]) if x is None else x
-    slopes = jax.vmap(problem.field, (None, None, 0))(x, t, inputs)
-    return slopes[0], (slopes[1:] - slopes[:1]).T / sizes[None, :]
-
-
-def survey(
-    problem: Problem, t: Any, temperature: Any, spread: Float[Array, " d"] | None = None
-) -> Local:
-    """By differences, with states of size `spread`; by default, `survey_spread`."""
-    spread = survey_spread(problem, temperature) if spread is None else spread
-    spread, size = _resolvable(spread, problem.equilibrium[0]), len(spread)
-    points = white_points(fewest_members(problem, size), size, spread.dtype)
-    rest, b = probe(problem, t, temperature)
-    return Local(rest, regress(problem, points, jnp.diag(spread), t) / spread[None, :], b)
-
-
-def survey_spread(problem: Problem, temperature: Any) -> Float[Array, " d"]:
-    return jnp.sqrt(temperature) * diagonal(terminal_root(problem)[0])
-
-
-def survey_calls(problem: Problem) -> int:
-    return fewest_members(problem, len(problem.Q)) + len(problem.R) + 1
-
-
-def fine_temperature(problem: Problem) -> float:
-    """One at which differences are close to derivatives, and well clear of rounding."""
-    return epsilon(problem.Q) ** 0.4
-
-
-def _resolvable(step: Float[Array, " n"], origin: Float[Array, " n"]) -> Float[Array, " n"]:
-    return lax.stop_gradient(jnp.maximum(step, epsilon(step) ** 0.5 * jnp.abs(origin)))

@@ -2,31 +2,31 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from ..numerics.linalg import cholesky, identity_like, invert_gram, matmul, small_cholesky
+from ..numerics.linalg import cholesky, diagonal, invert_gram, matmul, small_cholesky
 from ..numerics.loops import checkpointed_scan, join_blocks, split_into_blocks
 from ..numerics.lyapunov import is_stable
 from ..numerics.random import coarse_normal, row_keys, split
+from ..numerics.riccati import riccati_flow, solve_riccati
 from ..numerics.status import Status, first_failure, flag
-from ..numerics.trees import all_finite
-from .audit import audit, close_up, relative_residual
-from .ensemble import terminal_root
-from .local import Local, probe, steering, survey_calls
+from .audit import audit, relative_residual
+from .ensemble import Heat, terminal_root
+from .horizon import Course, finish_horizon
+from .local import reach, steering
 from .problem import Problem
 from .solution import Calls, Schedule
-
-State = TypeVar("State", bound=tuple[Any, ...])
+from .survey import probe
 
 _MAX_STEPS = 10**7
 _DRAWS_AT_ONCE = 2**17
-# The start alone, with no running cost at all, leaves a loop just short of one time constant.
-_FEWEST_TIME_CONSTANTS = 1.1
+_TRANSIENT_POINTS = 16
+_MOST_TRANSIENT = 0.1
 
 
 class Clock(NamedTuple):
@@ -65,110 +65,122 @@ def make_clock(problem: Problem, dt: float, duration: float, average_after: floa
     return Clock(steps, span / steps, count_steps(average_after, span / steps))
 
 
+class Stepping(NamedTuple):
+    """A method in fixed steps.
+
+    Attributes:
+        step: `step(state, moment)` gives the next state, whose last part estimates P⁻¹.
+        calls: The simulator calls in a step.
+        noise_shape: The white noise that a step needs.
+        longest: The longest sound step, in time constants of the fastest closed-loop mode.
+        spread: `spread(state)` gives the size of each component among the members.
+    """
+
+    step: Callable[[Any, Moment], Any]
+    calls: int
+    noise_shape: tuple[int, int]
+    longest: float
+    spread: Callable[[Any], Array]
+
+
 def march(
-    problem: Problem,
-    clock: Clock,
-    temperature: Float[Array, ""],
-    step: Callable[[State, Moment], State],
-    start: State,
-    step_calls: int,
-    key: PRNGKeyArray | None,
-    noise_shape: tuple[int, int] = (0, 0),
+    heat: Heat, clock: Clock, stepping: Stepping, start: tuple[Any, ...], key: PRNGKeyArray | None
 ) -> Schedule:
-    """`step(state, moment)` gives the next state, whose last part estimates P⁻¹."""
-    steps, dtype, finite = clock.steps, problem.Q.dtype, problem.horizon is not None
+    (problem, survey, _), steps = heat, clock.steps
+    local, dtype, finite = survey.local, problem.Q.dtype, problem.horizon is not None
     times = jnp.linspace(problem.horizon or 0, 0, steps + 1, dtype=dtype)
-    probes = jax.vmap(lambda t: probe(problem, t, temperature))(times if finite else times[:1])
-    inputs = probes[1][:-1] if finite else probes[1][0]
-    covs = _covariances(step, start, times[:-1], inputs, key, noise_shape, problem.is_sampled)
-    if clock.unaveraged is not None:
-        window = jnp.cumsum(covs[clock.unaveraged :], axis=0)
-        counts = jnp.arange(1, len(window) + 1, dtype=dtype)[:, None, None]
-        covs = covs.at[clock.unaveraged :].set(window / counts)
-    values = jax.vmap(lambda cov: invert_gram(small_cholesky(cov)))(covs)
-    gains = -jax.vmap(lambda b: steering(problem, b))(probes[1]) @ values
+    taken, spread = jnp.arange(steps + 1, dtype=dtype), stepping.spread
 
-    probe_calls, taken = len(problem.R) + 1, jnp.arange(steps + 1, dtype=dtype)
-    spent = step_calls * taken + probe_calls * (taken + 1 if finite else 1)
-    total = step_calls * steps + probe_calls * len(probes[1])
+    def invert(cov: Array) -> Array:
+        return invert_gram(small_cholesky(cov))
+
+    def too_long(gain: Array, cov: Array) -> Array:
+        # The members move by the second, which has the loop's rates once the gain is right.
+        rates = jnp.stack([local.closed_loop(gain), local.a + matmul(cov, problem.Q)])
+        short = jax.vmap(lambda a: is_stable(clock.h / stepping.longest * a, discrete=True))(rates)
+        return flag(~short.all(), Status.STEP_TOO_LONG)
+
     if finite:
-        parts = times[::-1], probes, gains, values, spent, Calls(total)
-        return finish_horizon(problem, temperature, *parts)
+        probes = jax.vmap(lambda t: probe(problem, t, survey.steps))(times)
+        end, cov, values = _run(problem, clock, stepping, start, times, probes[1][:-1], key, invert)
+        gains = -jax.vmap(lambda b: steering(problem, b))(probes[1]) @ values
+        probe_calls = len(problem.R) + 1
+        course = Course(
+            times[::-1], probes, gains, values, stepping.calls * taken + probe_calls * (taken + 1)
+        )
+        calls = Calls(stepping.calls * steps + probe_calls * (steps + 1))
+        return finish_horizon(heat, course, calls, spread(end), too_long(gains[-1], cov))
 
-    root = cholesky(covs[-1])
-    local, spread = close_up(problem, temperature, root)
-    gain = -matmul(steering(problem, probes[1][0]), invert_gram(root))
-    verdict = audit(problem, local, gain[None], spread)
-    margin = _FEWEST_TIME_CONSTANTS / (steps * clock.h) * identity_like(root)
-    slow = ~is_stable(local.closed_loop(gain) + margin)
+    pull = -steering(problem, local.b)
+    end, cov, gains = _run(
+        problem, clock, stepping, start, times, local.b, key, lambda cov: matmul(pull, invert(cov))
+    )
+    value = invert_gram(cholesky(cov))
+    gain = matmul(pull, value)
+    verdict = audit(problem, survey, gain[None], spread(end))
+    unsettled = flag(~_forgets_start(heat, clock), Status.NOT_CONVERGED)
     return Schedule(
         times[-1:],
         gain[None],
-        invert_gram(root)[None],
-        Calls(total + survey_calls(problem)),
-        {"gain": gains, "simulator_calls": spent},
-        verdict._replace(status=first_failure(verdict.status, flag(slow, Status.NOT_CONVERGED))),
-        relative_residual(problem, local, values[-1]),
+        value[None],
+        Calls(survey.calls + stepping.calls * steps),
+        {"gain": gains, "simulator_calls": survey.calls + stepping.calls * taken},
+        verdict._replace(status=first_failure(verdict.status, too_long(gain, cov), unsettled)),
+        relative_residual(problem, local, value),
     )
 
 
-def _covariances(
-    step: Callable[[State, Moment], State],
-    start: State,
-    times: Float[Array, " steps"],
+def _run(
+    problem: Problem,
+    clock: Clock,
+    stepping: Stepping,
+    start: Any,
+    times: Float[Array, " time"],
     b: Float[Array, "*steps d m"],
     key: PRNGKeyArray | None,
-    noise_shape: tuple[int, int],
-    sampled: bool,
-) -> Float[Array, "time d d"]:
+    record: Callable[[Array], Array],
+) -> tuple[Any, Array, Array]:
+    """The last state and averaged covariance, and `record` of that average at every time."""
     # Drawing for a block of steps at once makes a small ensemble twice as fast.
-    most = max(_DRAWS_AT_ONCE // max(math.prod(noise_shape), 1), 1)
-    size = next(size for size in range(min(most, 64), 0, -1) if len(times) % size == 0)
+    most = max(_DRAWS_AT_ONCE // max(math.prod(stepping.noise_shape), 1), 1)
+    size = next(size for size in range(min(most, 64), 0, -1) if clock.steps % size == 0)
+    averaged = jnp.arange(1, clock.steps + 1, dtype=times.dtype) - (clock.unaveraged or clock.steps)
     varying = b.ndim == 3
 
-    def advance(state: State, moment: Any) -> tuple[State, Array]:
-        state = step(state, moment if varying else moment._replace(b=b))
-        return state, state[-1]
+    def advance(carry: tuple[Any, Array], inputs: Any) -> tuple[Any, Array]:
+        (state, mean), (moment, earlier) = carry, inputs
+        state = stepping.step(state, moment if varying else moment._replace(b=b))
+        mean = state[-1] + earlier / (earlier + 1) * (mean - state[-1])
+        return (state, mean), mean
 
-    def advance_block(state: State, block: Any) -> tuple[State, Array]:
-        (times, b), key = block
-        noise, keys = jnp.zeros((size, *noise_shape), times.dtype), None
+    def advance_block(carry: Any, block: Any) -> tuple[Any, Array]:
+        (times, b, earlier), key = block
+        noise, keys = jnp.zeros((size, *stepping.noise_shape), times.dtype), None
         if key is not None:
             noise_key, simulator_key = split(key)
             noise = coarse_normal(noise_key, noise.shape, noise.dtype)
-            keys = split(simulator_key, size) if sampled else None
-        return lax.scan(advance, state, Moment(times, b, noise, keys))
+            keys = split(simulator_key, size) if problem.is_sampled else None
+        carry, covs = lax.scan(advance, carry, (Moment(times, b, noise, keys), earlier))
+        return carry, jax.vmap(record)(covs)
 
-    blocks = split_into_blocks((times, b if varying else None), size)
-    keys = None if key is None else row_keys(key, 0, len(times) // size)
-    covs = join_blocks(checkpointed_scan(advance_block, start, (blocks, keys))[1])
-    return jnp.concatenate([start[-1][None], covs])
+    blocks = split_into_blocks((times[:-1], b if varying else None, jnp.maximum(averaged, 0)), size)
+    keys = None if key is None else row_keys(key, 0, clock.steps // size)
+    (end, cov), records = checkpointed_scan(advance_block, (start, start[-1]), (blocks, keys))
+    return end, cov, jnp.concatenate([record(start[-1])[None], join_blocks(records)])
 
 
-def finish_horizon(
-    problem: Problem,
-    temperature: Float[Array, ""],
-    times: Array,
-    probes: tuple[Float[Array, "time d"], Float[Array, "time d m"]],
-    gains: Float[Array, "time m d"],
-    values: Float[Array, "time d d"],
-    spent: Float[Array, " time"],
-    calls: Calls,
-) -> Schedule:
-    """The schedule of a finite horizon, from results in the order found: the last time first."""
-    root, can_start = terminal_root(problem)
-    root = jnp.where(all_finite(values), cholesky(jnp.linalg.inv(values[-1])), root)
-    local, spread = close_up(problem, temperature, root)
-    verdict = audit(problem, local, gains, spread)
-    drifting = jax.vmap(lambda rest, b: Local(rest, local.a, b).drifts(problem))(*probes)
-    status = first_failure(
-        flag(~can_start, Status.INVALID_COST),
-        flag(~all_finite(probes), Status.NOT_FINITE),
-        flag(drifting.any(), Status.NOT_EQUILIBRIUM),
-        verdict.status,
+def _forgets_start(heat: Heat, clock: Clock) -> Bool[Array, ""]:
+    """Whether an exact run of this length, on the local model, would end near its limit."""
+    problem, local = heat.problem, heat.survey.local
+    first = invert_gram(terminal_root(problem, clock.h)[0])
+    a, d, q, first, pull = lax.stop_gradient(
+        (local.a, reach(problem, local.b), problem.Q, first, steering(problem, local.b))
     )
-    calls = Calls(calls.fixed + survey_calls(problem), calls.each, calls.steps)
-    history = {"gain": gains, "simulator_calls": spent}
-    return Schedule(
-        times, gains[::-1], values[::-1], calls, history, verdict._replace(status=status)
-    )
+    stride = clock.steps / _TRANSIENT_POINTS
+    flow = riccati_flow(a, d, q, jnp.asarray(stride * clock.h, a.dtype))
+    _, values = lax.scan(lambda value, _: (flow(value),) * 2, first, length=_TRANSIENT_POINTS)
+    window = values[max(math.ceil((clock.unaveraged or clock.steps) / stride - 1e-6), 1) - 1 :]
+    limit = solve_riccati(a, d, q)
+    units = lax.rsqrt(diagonal(values[-1]))[None, :]
+    ours, best = (matmul(pull, value) * units for value in (window.mean(axis=0), limit))
+    return jnp.linalg.norm(ours - best) <= _MOST_TRANSIENT * jnp.linalg.norm(best)

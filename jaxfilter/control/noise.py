@@ -8,9 +8,9 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 from ..numerics.linalg import cross, diagonal, epsilon, psd_root
 from ..numerics.random import normal, split
 from ..numerics.status import Status, flag
-from .local import fine_temperature, survey_spread
 from .problem import Problem
 from .simulators import Sampler
+from .survey import first_sizes
 
 _DRAWS = 10_000
 _COMPARED_KEYS = 4
@@ -48,10 +48,10 @@ def measure_noise(
 
 def _noise_varies(problem: Problem, key: PRNGKeyArray) -> Bool[Array, ""]:
     """Whether the difference between two calls depends on the key that they share."""
-    keys, temperature = split(key, _COMPARED_KEYS + 2), fine_temperature(problem)
-    x, u = survey_spread(problem, temperature), jnp.sqrt(temperature / diagonal(problem.R))
-    x, u = x * normal(keys[0], x.shape, x.dtype), u * normal(keys[1], u.shape, u.dtype)
-    ahead = jax.vmap(lambda key: problem.field(x, problem.horizon or 0, u, key))(keys[2:])
-    changes = ahead - jax.vmap(lambda key: problem.field(-x, 0, -u, key))(keys[2:])
+    keys, sizes = split(key, _COMPARED_KEYS + 1), first_sizes(problem)
+    point = epsilon(sizes) ** 0.2 * sizes * normal(keys[0], sizes.shape, sizes.dtype)
+    x, u = jnp.split(point, [len(problem.Q)])
+    ahead = jax.vmap(lambda key: problem.field(x, problem.horizon or 0, u, key))(keys[1:])
+    changes = ahead - jax.vmap(lambda key: problem.field(-x, 0, -u, key))(keys[1:])
     slack = 1e-2 * jnp.abs(changes).max() + 100 * epsilon(x) * jnp.abs(ahead).max(axis=0)
     return jnp.any(jnp.ptp(changes, axis=0) > slack)

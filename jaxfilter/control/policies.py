@@ -12,8 +12,9 @@ from jaxtyping import Array, Float, Real
 from ..models.coefficients import evaluate
 from ..numerics.linalg import matvec
 from ..numerics.trees import as_float
-from .local import Local, probe, steering
+from .local import Local, steering
 from .problem import Problem
+from .survey import probe
 
 Equilibrium = tuple[Float[Array, " d"], Float[Array, " m"]]
 
@@ -62,17 +63,19 @@ class NetworkPolicy(AbstractPolicy):
 class HamiltonianPolicy(AbstractPolicy):
     """The input that minimises the Hamiltonian, from m + 1 calls to the simulator at each state.
 
-    `values` holds the matrix of the cost to go after a decision at each of `times`.
+    `values` holds the matrix of the cost to go after a decision at each of `times`, and `steps`
+    the sizes of the queries.
     """
 
     equilibrium: Equilibrium
     problem: Problem
     times: Real[Array, " time"]
     values: Float[Array, "time d d"]
+    steps: Float[Array, " k"]
 
     def feedback(self, x: Float[Array, " d"], t: Any) -> Float[Array, " m"]:
         problem, value = self.problem, interpolate(self.times, self.values, t)
-        unforced, b = probe(problem, t, 1.0, x)
+        unforced, b = probe(problem, t, self.steps, x)
         if problem.is_discrete:
             return Local(unforced, unforced[:, None], b).best_gain(problem, value)[:, 0]
         return -matvec(steering(problem, b), matvec(value, x))

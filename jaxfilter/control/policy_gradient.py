@@ -28,11 +28,12 @@ from ..numerics.trees import (
 from .audit import audit, relative_residual
 from .closed_loop import as_gain
 from .gradients import AbstractGradient, Objective, TwoPoint
-from .local import fine_temperature, linearise, survey, survey_calls
+from .local import linearise
 from .policies import NetworkPolicy
 from .problem import Problem
 from .riccati import time_grid
-from .solution import AbstractController, Calls, Schedule
+from .solution import AbstractController, Calls, Schedule, Solution
+from .survey import Survey, survey
 
 # Sampled costs scatter, so only one this many times the first counts as a rollout that blew up.
 _BLOW_UP = 100
@@ -67,12 +68,13 @@ class PolicyGradient(AbstractController):
             `NaturalGradient()` or `GaussNewton()`.
         optimizer: A learning rate or any optax optimiser. Each gradient has a default.
         iterations: The number of steps.
-        start: The first gain; by default zero.
+        start: The first gain, or a solution; by default zero.
         policy: An Equinox module `policy(x)` to train in place of the gain. The input is then
             start @ x + policy(x) - policy(0), with x and u measured from the equilibrium.
         spread: The standard deviation of x₀: a number, or one for each component.
-        tol: On a linear system, fail unless a linear gain ends within this relative distance of
-            the optimum, as a Newton step estimates it. None accepts any stabilising gain.
+        tol: Fail if the cost ends this much above the start's, relatively, or on a linear system
+            if a gain ends this far from the optimum, as a Newton step estimates it. None
+            accepts any stabilising gain.
 
     Example:
         >>> method = jf.control.PolicyGradient(jf.control.GaussNewton(), iterations=5)
@@ -116,6 +118,7 @@ class PolicyGradient(AbstractController):
         self.rate = None if is_optax else as_setting(optimizer, "optimizer")
         self.optimizer = optimizer if is_optax else None
         self.iterations = as_count(iterations, "iterations")
+        start = start.gain if isinstance(start, Solution) else start
         self.start = None if start is None else as_float(start, "start")
         self.policy = None if policy is None else as_function(policy, "policy", "x")
         if policy is not None and not any(map(eqx.is_inexact_array, jax.tree.leaves(policy))):
@@ -131,20 +134,22 @@ class PolicyGradient(AbstractController):
         return all_positive((self.gradient, self.rate, self.spread, self.tol))
 
     def schedule(self, problem: Problem, key: PRNGKeyArray | None) -> Schedule:
-        objective, params = self._set_up(problem)
+        found = survey(problem) if self.model_free else None
+        objective, params = self._set_up(problem, found)
         local, each = objective.local, self.gradient.calls(objective)
         end, (gains, costs, estimates) = self._descend(objective, params, key)
         value = local.value_of(problem, gains[-1])
-        verdict = audit(problem, local, gains[-1:])
+        verdict = audit(problem, found or local, gains[-1:])
         unstable = verdict.status == jnp.int32(Status.NOT_STABILISED)
         started = jnp.isfinite(end.point.cost)
         far, test_calls = self._is_far(objective, gains[-1], value)
+        worse = self.tol is not None and costs[-1] > (1 + self.tol) * costs[0]
         status = first_failure(
             flag(~started & (unstable | (verdict.status == 0)), Status.UNSTABLE_START),
             verdict.status,
-            flag(far, Status.NOT_OPTIMAL),
+            flag(far | worse, Status.NOT_OPTIMAL),
         )
-        set_up_calls = survey_calls(problem) if self.model_free else 0
+        set_up_calls = 0 if found is None else found.calls
         spent = set_up_calls + float(each) * estimates.astype(value.dtype)
         return Schedule(
             time_grid(problem, 0),
@@ -157,7 +162,7 @@ class PolicyGradient(AbstractController):
             None if self.policy is None else objective.policy(end.point.params),
         )
 
-    def _set_up(self, problem: Problem) -> tuple[Objective, Any]:
+    def _set_up(self, problem: Problem, found: Survey | None) -> tuple[Objective, Any]:
         if problem.horizon is not None or problem.risk is not None:
             raise ValueError(
                 "PolicyGradient finds one constant policy for the mean cost, so it takes no "
@@ -168,15 +173,12 @@ class PolicyGradient(AbstractController):
             raise ValueError(f"`spread` must be a number or ({size},); got {self.spread.shape}.")
         gain = jnp.zeros((len(problem.R), size), problem.Q.dtype)
         gain = gain if self.start is None else as_gain(problem, self.start, "start")
-        fine = fine_temperature(problem)
-        local = survey(problem, 0, fine) if self.model_free else linearise(problem, 0)
-        spread = jnp.broadcast_to(self.spread, (size,))
+        local = linearise(problem, 0) if found is None else found.local
+        objective = Objective(problem, local, jnp.broadcast_to(self.spread, (size,)), None)
         if self.policy is None:
-            return Objective(problem, local, spread, None), gain
+            return objective, gain
         template = NetworkPolicy(problem.equilibrium, gain, self.policy)
-        return Objective(problem, local, spread, template), eqx.filter(
-            self.policy, eqx.is_inexact_array
-        )
+        return objective._replace(template=template), eqx.filter(self.policy, eqx.is_inexact_array)
 
     def _descend(self, objective: Objective, params: Any, key: Any) -> tuple[_Search, Any]:
         size = sum(leaf.size for leaf in jax.tree.leaves(params))
@@ -216,7 +218,9 @@ class PolicyGradient(AbstractController):
         still = jax.tree.map(jnp.zeros_like, params)
         first = _Point(params, jnp.inf * one, still, optimizer.init(params))
         count = self.iterations + 1
-        inputs = jnp.arange(count), None if key is None else row_keys(key, 0, count)
+        # The last estimate shares the first one's starts, so that their costs can be compared.
+        indices = jnp.arange(count) % self.iterations
+        inputs = indices, None if key is None else row_keys(key, 0, count)[indices]
         return checkpointed_scan(iterate, _Search(first, jnp.inf * one, one, jnp.int32(0)), inputs)
 
     def _trial_cost(self, objective: Objective, params: Any, key: Any) -> Float[Array, ""]:

@@ -215,6 +215,9 @@ def _square(value: Any, name: str, size: int | None = None) -> Float[Array, "n n
 
 def _vector(value: Any, part: str, size: int) -> Float[Array, " n"]:
     array = as_float(value, "equilibrium")
-    if array.shape not in ((), (size,)):
-        raise ValueError(f"The {part} of `equilibrium` must be ({size},); got {array.shape}.")
+    spreads = array.ndim == 0 and (size == 1 or (isinstance(value, int | float) and value == 0))
+    if array.shape != (size,) and not spreads:
+        raise ValueError(
+            f"`equilibrium` is the pair (x, u): its {part} must be ({size},); got {array.shape}."
+        )
     return jnp.broadcast_to(array, (size,))

@@ -1,21 +1,21 @@
 """The model-based methods: linearise, then solve the Riccati equation."""
 
-from collections.abc import Callable
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ..numerics.loops import checkpointed_scan
 from ..numerics.riccati import RiccatiFlow, riccati_flow, solve_riccati
 from ..numerics.status import Status, first_failure, flag
-from ..numerics.trees import all_finite, all_positive, as_count, as_setting, take
+from ..numerics.trees import all_finite, as_count, take
 from .audit import audit, relative_residual
-from .local import Local, fine_temperature, linearise, reach, survey, survey_calls, survey_spread
+from .local import Local, linearise, reach
 from .problem import Problem
 from .solution import AbstractController, Calls, Schedule
+from .survey import Survey, difference_calls, differences, survey
+
+_GAUSS_POINTS = (0.5 - 3**0.5 / 6, 0.5 + 3**0.5 / 6)
 
 
 class Riccati(AbstractController):
@@ -40,44 +40,27 @@ class Riccati(AbstractController):
         return False
 
     def schedule(self, problem: Problem, key: PRNGKeyArray | None) -> Schedule:
-        return _solve(problem, lambda t: linearise(problem, t), self.steps, 0, None)
+        return _solve(problem, self.steps, None)
 
 
 class IdentifyThenSolve(AbstractController):
     """Estimate A and B from a few calls near the equilibrium, and solve their Riccati equation.
 
     This is the baseline that any model-free method must be held against. It is exact for a linear
-    simulator, since the calls share a key that cancels additive noise.
+    simulator, since the calls share a key that cancels additive noise. For a black box it tries
+    differences of several sizes, and keeps those that agree best.
 
     Args:
-        temperature: The calls spread as N(0, temperature·P_T⁻¹). By default it is as small as the
-            precision allows.
         steps: As for `Riccati`. A finite horizon is identified anew at each step.
     """
 
-    temperature: Float[Array, ""] | None
     steps: int = eqx.field(static=True)
 
-    def __init__(self, temperature: Any = None, steps: int = 200) -> None:
-        self.temperature = as_setting(temperature, "temperature")
+    def __init__(self, steps: int = 200) -> None:
         self.steps = as_count(steps, "steps")
 
-    def has_valid_settings(self) -> Any:
-        return all_positive(self.temperature)
-
     def schedule(self, problem: Problem, key: PRNGKeyArray | None) -> Schedule:
-        fine = fine_temperature(problem)
-        temperature = fine if self.temperature is None else self.temperature
-        spread, calls = survey_spread(problem, temperature), survey_calls(problem)
-        found = _solve(
-            problem, lambda t: survey(problem, t, temperature), self.steps, calls, spread
-        )
-        if self.temperature is None or problem.is_linear:
-            return found
-        # A model fitted over a wide spread can differ from the one at the equilibrium.
-        status = audit(problem, survey(problem, 0, fine), found.gains).status
-        verdict = found.verdict._replace(status=first_failure(found.verdict.status, status))
-        return found._replace(verdict=verdict, calls=Calls(found.calls.fixed + calls))
+        return _solve(problem, self.steps, survey(problem))
 
 
 def time_grid(problem: Problem, steps: int) -> Array:
@@ -88,33 +71,49 @@ def time_grid(problem: Problem, steps: int) -> Array:
     return jnp.linspace(0, problem.horizon or 0, count, dtype=problem.Q.dtype)
 
 
-def _solve(
-    problem: Problem, model_at: Callable[[Any], Local], steps: int, calls: int, spread: Array | None
-) -> Schedule:
-    times = time_grid(problem, steps)
-    models, residual = jax.vmap(model_at)(times), None
-    first: Local = take(models, 0)
+def _solve(problem: Problem, steps: int, found: Survey | None) -> Schedule:
+    @jax.vmap
+    def models_at(t: Array) -> Local:
+        return linearise(problem, t) if found is None else differences(problem, t, found.steps)
+
+    times, residual, unresolved = time_grid(problem, steps), None, False
     if problem.horizon is None:
+        first, count = linearise(problem, 0) if found is None else found.local, 0
         value = solve_riccati(first.a, reach(problem, first.b), problem.Q, problem.is_discrete)
-        values = ahead = value[None]
+        models, values, ahead = take(first, None), value[None], value[None]
         residual = relative_residual(problem, first, value)
     elif problem.is_discrete:
-        path, calls = _integrate(problem, models, None), calls * len(times)
+        models, count = models_at(times), len(times)
+        path = _integrate(problem, models, None)
         values, ahead = path[:-1], path[1:]
     else:
-        middles = jax.vmap(model_at)(times[1:] - times[1] / 2)
-        values = ahead = _integrate(problem, middles, times[1])
-        calls *= 2 * steps + 1
+        models, count = models_at(times), 3 * steps + 1
+        early, late = (models_at(times[:-1] + point * times[1]) for point in _GAUSS_POINTS)
+        values = ahead = _integrate(
+            problem, jax.tree.map(lambda a, b: (a + b) / 2, early, late), times[1]
+        )
+        # A switch falls within one interval, but a fast oscillation within most.
+        unresolved = 2 * jax.vmap(_differ)(early, late).sum() > steps
     gains = jax.vmap(lambda model, value: model.best_gain(problem, value))(models, ahead)
-    verdict = audit(problem, first, gains, spread)
+    spread = None if found is None else found.steps[: len(problem.Q)]
+    verdict = audit(problem, found or take(models, 0), gains, spread)
     status = first_failure(
         flag(~all_finite(models), Status.NOT_FINITE),
         flag(jax.vmap(lambda model: model.drifts(problem))(models).any(), Status.NOT_EQUILIBRIUM),
         verdict.status,
+        flag(unresolved, Status.STEP_TOO_LONG),
     )
+    calls = 0 if found is None else found.calls + count * difference_calls(problem)
     history = {"gain": gains[::-1], "simulator_calls": jnp.full(len(times), calls, gains.dtype)}
     verdict = verdict._replace(status=status)
     return Schedule(times, gains, values, Calls(calls), history, verdict, residual)
+
+
+def _differ(early: Local, late: Local) -> Bool[Array, ""]:
+    one, other = (jnp.hstack([model.a, model.b]) for model in (early, late))
+    return jnp.any(
+        jnp.abs(one - other).sum(axis=1) > 0.15 * (jnp.abs(one) + jnp.abs(other)).sum(axis=1)
+    )
 
 
 def _integrate(problem: Problem, models: Local, h: Array | None) -> Float[Array, "time d d"]:

@@ -21,6 +21,7 @@ from ..numerics.linalg import (
     wide_gram,
 )
 from ..numerics.random import coarse_normal, split
+from .ensemble import Heat
 from .marching import Moment
 from .problem import Problem
 from .simulators import Sampler
@@ -30,7 +31,7 @@ Members = Float[Array, "d n"]
 
 
 class Ensemble(NamedTuple):
-    """Members with their mean, and their covariance over the temperature, which estimates P⁻¹."""
+    """Members at a temperature of 1, with their mean, and their covariance, which estimates P⁻¹."""
 
     members: Members
     mean: Float[Array, "d 1"]
@@ -40,31 +41,43 @@ class Ensemble(NamedTuple):
 class Backward(NamedTuple):
     """A problem's dynamics over one backward step of length `h`."""
 
-    problem: Problem
+    heat: Heat
     h: float
-    temperature: Float[Array, ""]
 
-    def slopes(self, members: Members, t: Any, noise: Float[Array, "m n"], key: Any) -> Members:
-        """f(Y, ξ/√h), for ξ of covariance temperature·R⁻¹ made from white `noise`."""
-        root = jnp.sqrt(self.temperature / self.h) * inverse_root(self.problem.R)
-        keys = None if key is None else split(key, members.shape[1])
+    @property
+    def problem(self) -> Problem:
+        return self.heat.problem
+
+    def slopes(self, members: Members, cov: Array, moment: Moment) -> Members:
+        """f(Y, ξ/√h) at the working temperature, for ξ of covariance R⁻¹ from the white noise."""
+        scale, keys = (
+            self._scale(cov),
+            None if moment.key is None else split(moment.key, members.shape[1]),
+        )
         field = jax.vmap(self.problem.field, (1, None, 1, 0), 1)
-        return field(members, t, matmul(root, noise), keys)
+        return (
+            field(scale * members, moment.t, matmul(scale * self._kick_root(), moment.noise), keys)
+            / scale
+        )
+
+    def spread(self, state: Ensemble) -> Float[Array, " d"]:
+        return self._scale(state.cov) * jnp.sqrt(diagonal(state.cov))
+
+    def _kick_root(self) -> Float[Array, "m m"]:
+        return inverse_root(self.problem.R) / math.sqrt(self.h)
+
+    def _scale(self, cov: Array) -> Any:
+        variances = jnp.concatenate([diagonal(cov), (self._kick_root() ** 2).sum(axis=1)])
+        return self.heat.scale(2 * jnp.sqrt(variances))
 
     def excess(self) -> Float[Array, "d d"] | None:
         """The rate at which to remove covariance: what the simulator's noise adds, and θΣ."""
         problem = self.problem
         if isinstance(problem.dynamics, Sampler):
-            share = self.h / problem.dynamics.dt / self.temperature
+            assert self.heat.temperature is not None
+            share = self.h / problem.dynamics.dt / self.heat.temperature
             return share * problem.intensity + problem.aversion
         return None if problem.risk is None else problem.aversion
-
-    def measure(self, members: Members) -> Ensemble:
-        # The mean stays well inside the spread, so the members need no pass to centre them.
-        n = members.shape[1]
-        mean = jnp.matmul(members, jnp.full((n, 1), 1 / n, members.dtype), precision="highest")
-        scatter = wide_gram(members) - n * mean * mean.T
-        return Ensemble(members, mean, scatter / (self.temperature * (n - 1)))
 
 
 class AbstractScheme(eqx.Module):
@@ -72,12 +85,11 @@ class AbstractScheme(eqx.Module):
 
     orthogonal: eqx.AbstractClassVar[bool]
     stages: eqx.AbstractClassVar[int]
+    longest_step: eqx.AbstractClassVar[float]
 
-    def start(self, system: Backward, n: int, root: Array, key: PRNGKeyArray) -> Ensemble:
+    def start(self, n: int, root: Array, key: PRNGKeyArray) -> Ensemble:
         noise = coarse_normal(key, (len(root), n), root.dtype)
-        return system.measure(
-            matmul(jnp.sqrt(system.temperature) * root, self.prepare(noise, noise[:0]))
-        )
+        return _measured(matmul(root, self.prepare(noise, noise[:0])))
 
     def prepare(self, noise: Float[Array, "k n"], members: Float[Array, "j n"]) -> Array:
         """If `orthogonal`, the noise made exactly white and uncorrelated with the members."""
@@ -93,14 +105,17 @@ class AbstractScheme(eqx.Module):
 
 class _AbstractEuler(AbstractScheme):
     stages: ClassVar[int] = 1
+    longest_step: ClassVar[float] = 0.5
 
     def step(self, system: Backward, state: Ensemble, moment: Moment) -> Ensemble:
         (members, mean, cov), problem, h = state, system.problem, system.h
-        slopes = system.slopes(members, moment.t, self.prepare(moment.noise, members), moment.key)
+        slopes = system.slopes(
+            members, cov, moment._replace(noise=self.prepare(moment.noise, members))
+        )
         pull, excess = h / 2 * matmul(cov, problem.Q), system.excess()
         shrink = 0 if excess is None else h / 2 * matmul(excess, invert_gram(small_cholesky(cov)))
         pulled = matmul(identity_like(cov) - pull - shrink, members) - matmul(pull - shrink, mean)
-        return system.measure(pulled - h * slopes)
+        return _measured(pulled - h * slopes)
 
 
 class Independent(_AbstractEuler):
@@ -120,10 +135,10 @@ class Split(AbstractScheme):
 
     orthogonal: ClassVar[bool] = True
     stages: ClassVar[int] = 2
+    longest_step: ClassVar[float] = 1.0
 
     def step(self, system: Backward, state: Ensemble, moment: Moment) -> Ensemble:
         problem, h, excess = system.problem, system.h, system.excess()
-        t, _, noise, key = moment
 
         def analysed(cov: Array) -> Array:
             root = small_cholesky(cov)
@@ -135,11 +150,18 @@ class Split(AbstractScheme):
             return cov if excess is None else cov - h / 2 * excess
 
         members = _recoloured(state, deflated(analysed(state.cov))).members
-        noise = self.prepare(noise, members)
-        middle = members - h / 2 * system.slopes(members, t, noise, key)
-        halfway = t if problem.horizon is None else t - h / 2
-        moved = system.measure(members - h * system.slopes(middle, halfway, noise, key))
+        moment = moment._replace(noise=self.prepare(moment.noise, members))
+        middle = members - h / 2 * system.slopes(members, state.cov, moment)
+        halfway = moment if problem.horizon is None else moment._replace(t=moment.t - h / 2)
+        moved = _measured(members - h * system.slopes(middle, state.cov, halfway))
         return _recoloured(moved, analysed(deflated(moved.cov)))
+
+
+def _measured(members: Members) -> Ensemble:
+    # The mean stays well inside the spread, so the members need no pass to centre them.
+    n = members.shape[1]
+    mean = jnp.matmul(members, jnp.full((n, 1), 1 / n, members.dtype), precision="highest")
+    return Ensemble(members, mean, (wide_gram(members) - n * mean * mean.T) / (n - 1))
 
 
 def _recoloured(state: Ensemble, cov: Float[Array, "d d"]) -> Ensemble:

@@ -12,22 +12,18 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ..numerics.derivatives import tangent_only
 from ..numerics.linalg import (
     diagonal,
     epsilon,
-    identity_like,
-    inverse_root,
     invert_gram,
-    matmul,
     row_norms,
     row_sum_norm,
 )
 from ..numerics.lyapunov import solve_lyapunov
 from ..numerics.status import Status, first_failure, flag
-from .audit import audit, close_up
-from .ensemble import terminal_root
-from .local import survey_calls
+from .audit import audit
+from .ensemble import Heat, terminal_root
+from .implicit import with_implicit_derivatives
 from .problem import Problem
 from .riccati import time_grid
 from .solution import Calls, Schedule
@@ -36,7 +32,6 @@ Matrix = Float[Array, "d d"]
 
 MAX_STEPS = 20_000
 _STEPS_PER_REVIEW = 128
-_DERIVATIVE_STEPS = 16
 
 
 class Reading(NamedTuple):
@@ -47,6 +42,7 @@ class Reading(NamedTuple):
         speed: Its norm ρ.
         rate: The norm κ that it is judged against.
         motion: What the method needs to move the members.
+        spread: The size of each component among the members.
     """
 
     residual: Matrix
@@ -55,13 +51,17 @@ class Reading(NamedTuple):
     speed: Float[Array, ""]
     rate: Float[Array, ""]
     motion: Matrix
+    spread: Float[Array, " d"]
 
 
 class Flow(NamedTuple):
-    """`read(root)`, `advance(root, reading)`, and the calls before and at each step."""
+    """`read(root)`, `advance(root, reading, caution)`, and the calls before and at each step.
+
+    `caution` scales the step. It starts at 1, and `advance` returns the next with the root.
+    """
 
     read: Callable[[Matrix], Reading]
-    advance: Callable[[Matrix, Reading], Matrix]
+    advance: Callable[[Matrix, Reading, Array], tuple[Matrix, Array]]
     first_calls: int
     step_calls: int
 
@@ -69,6 +69,7 @@ class Flow(NamedTuple):
 class _Run(NamedTuple):
     root: Matrix
     reading: Reading
+    caution: Float[Array, ""]
     steps: Int[Array, ""]
     slot: Int[Array, ""]
     gains: Float[Array, "slots m d"]
@@ -81,30 +82,36 @@ class _Review(NamedTuple):
     settled: Bool[Array, ""]
 
 
-def settle(
-    problem: Problem, flow: Flow, temperature: Float[Array, ""], tol: Any, max_steps: int
-) -> Schedule:
+def settle(heat: Heat, flow: Flow, tol: Any, max_steps: int) -> Schedule:
     """Advance until ρ ≤ tol·κ and the error left in P is estimated to be under √tol."""
+    problem = heat.problem
     if tol is None:
         tol = 1e-8 if epsilon(problem.Q) < 1e-10 else 1e-4
     marks, tol = _recorded_steps(max_steps), jnp.maximum(tol, 8 * epsilon(problem.Q))
     run, settled = _run(problem, flow, lax.stop_gradient(tol), marks)
-    root, gain = _with_derivatives(problem, flow, run)
-    local, spread = close_up(problem, temperature, run.root)
+
+    def judge(root: Matrix) -> tuple[Matrix, Array]:
+        reading = flow.read(root)
+        return _error(problem, reading), reading.gain
+
+    root, gain = with_implicit_derivatives(judge, (run.root, run.reading.gain), problem.is_linear)
     gains = jnp.where(is_sound(run.root), gain, jnp.nan)[None]
-    verdict = audit(problem, local, gains, spread)
+    verdict = audit(
+        problem, heat.survey, gains, jnp.where(is_sound(root), run.reading.spread, jnp.inf)
+    )
     status = first_failure(verdict.status, flag(~settled, Status.NOT_CONVERGED))
 
+    first_calls = heat.survey.calls + flow.first_calls
     steps = jnp.minimum(marks, run.steps).astype(root.dtype)
     history = {
         "gain": jnp.where((marks < run.steps)[:, None, None], run.gains, run.reading.gain[None]),
-        "simulator_calls": flow.first_calls + flow.step_calls * steps,
+        "simulator_calls": first_calls + flow.step_calls * steps,
     }
     return Schedule(
         time_grid(problem, 0),
         gains,
         invert_gram(root)[None],
-        Calls(flow.first_calls + survey_calls(problem), flow.step_calls, run.steps),
+        Calls(first_calls, flow.step_calls, run.steps),
         history,
         verdict._replace(status=status),
         run.reading.speed / run.reading.rate,
@@ -123,8 +130,9 @@ def _run(problem: Problem, flow: Flow, tol: Any, marks: Array) -> tuple[_Run, Bo
 
     def step(run: _Run) -> _Run:
         gains = lax.dynamic_update_index_in_dim(run.gains, run.reading.gain, run.slot, 0)
-        root = lax.stop_gradient(flow.advance(run.root, run.reading))
-        return _Run(root, read(root), run.steps + 1, run.slot + _reached(marks, run), gains)
+        root, caution = lax.stop_gradient(flow.advance(run.root, run.reading, run.caution))
+        slot = run.slot + (run.steps == marks[run.slot]).astype(jnp.int32)
+        return _Run(root, read(root), caution, run.steps + 1, slot, gains)
 
     def can_move(run: _Run) -> Array:
         return is_sound(run.root) & jnp.isfinite(run.reading.speed) & (run.steps < marks[-1])
@@ -150,33 +158,15 @@ def _run(problem: Problem, flow: Flow, tol: Any, marks: Array) -> tuple[_Run, Bo
     reading, zero = read(root), jnp.int32(0)
     gains = jnp.zeros((len(marks), *reading.gain.shape), root.dtype)
     target, speed = jnp.asarray(tol, root.dtype), jnp.full((), jnp.inf, root.dtype)
-    start = _Review(_Run(root, reading, zero, zero, gains), target, speed, jnp.array(False))
+    first = _Run(root, reading, jnp.ones_like(speed), zero, zero, gains)
+    start = _Review(first, target, speed, jnp.array(False))
     end = lax.stop_gradient(lax.while_loop(unfinished, review, start))
     return end.run, end.settled
-
-
-def _reached(marks: Array, run: _Run) -> Int[Array, ""]:
-    return (run.steps == marks[run.slot]).astype(jnp.int32)
 
 
 def _error(problem: Problem, reading: Reading) -> Matrix:
     """Newton's estimate of how far P has yet to move."""
     return solve_lyapunov(reading.closed_loop, reading.residual, problem.is_discrete)
-
-
-def _with_derivatives(problem: Problem, flow: Flow, run: _Run) -> tuple[Matrix, Array]:
-    """The final root and gain, with the derivatives of the fixed point.
-
-    Those of the steps would be wrong wherever the start happens to be close to it already.
-    """
-
-    def newton(root: Matrix, _: None) -> tuple[Matrix, tuple[Matrix, Array]]:
-        reading = flow.read(root)
-        change = inverse_root(identity_like(root) + _error(problem, reading))
-        return matmul(root, change), (root, reading.gain)
-
-    _, (roots, gains) = lax.scan(newton, run.root, length=_DERIVATIVE_STEPS)
-    return run.root + tangent_only(roots[-1]), run.reading.gain + tangent_only(gains[-1])
 
 
 def _recorded_steps(max_steps: int) -> Int[Array, " slots"]:

@@ -16,6 +16,7 @@ from .audit import Verdict
 from .noise import measure_noise
 from .policies import AbstractPolicy, HamiltonianPolicy, Policy
 from .problem import Problem, require_problem
+from .survey import survey
 
 
 class Calls(eqx.Module):
@@ -148,7 +149,14 @@ def hamiltonian_policy(problem: Problem, solution: Solution) -> HamiltonianPolic
     problem = cast(problem, values.dtype)
     if problem.is_discrete and problem.horizon is not None:
         values = jnp.concatenate([values[1:], problem.terminal[None]])
-    return HamiltonianPolicy(problem.equilibrium, problem, solution.times, values)
+    return HamiltonianPolicy(
+        problem.equilibrium, problem, solution.times, values, _query_sizes(problem)
+    )
+
+
+@compiled
+def _query_sizes(problem: Problem) -> Array:
+    return survey(problem).ranges
 
 
 @compiled

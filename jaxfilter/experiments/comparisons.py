@@ -33,7 +33,8 @@ def compare_controllers(
     """Run each method `repeats` times in one sweep, and measure its errors against its effort.
 
     The errors are relative, in the gain and in `jf.control.cost`, against the Riccati solution.
-    Times are those of one compiled `solve`, shared out by calls, or by steps if it makes none.
+    Times are those of one compiled `solve`: a fixed part, and the rest shared out by calls, or by
+    steps if it makes none.
 
     Returns:
         Along `method` and `repeat`: `status`; with `checkpoint`, the curves `calls`, `seconds`,
@@ -49,6 +50,9 @@ def compare_controllers(
     levels = np.atleast_1d(np.asarray(targets, float))
     if not (levels.size and np.all(levels > 0)):
         raise ValueError(f"`targets` must be positive errors; got {targets}.")
+    for label, method in methods.items():
+        if problem.is_external and not getattr(method, "model_free", True):
+            raise ValueError(f"{label!r} needs derivatives, which a NumPy simulator does not have.")
     best = reference_solution(problem)
     least = control.cost(problem, best)
 
@@ -72,26 +76,33 @@ def compare_controllers(
         return outputs
 
     swept = sweep(trial, {"method": methods}, repeats=repeats, key=key, progress=progress)
-    seconds = np.array([_time(method, problem, key) for method in methods.values()])
+    whole = np.array([_time(method, problem, key) for method in methods.values()])[:, None, None]
+    # Every solve has a fixed cost, for its dispatch and checks, of about one direct solve.
+    fixed = np.minimum(whole, _time(_reference_method(problem), problem, key))
     table = xr.Dataset(
         coords={"method": swept["method"], "repeat": swept["repeat"], "target": levels}
     )
     for name, values in swept.items():
         dims = ["method", "repeat", "target" if "_to_" in str(name) else "checkpoint"]
-        scale = seconds[:, None, None] if str(name).startswith("seconds") else 1
-        table[name] = dims[: values.ndim], scale * values.values
+        data = values.values
+        if str(name).startswith("seconds"):
+            data = np.where(np.isinf(data), data, fixed + (whole - fixed) * np.minimum(data, 1))
+        table[name] = dims[: values.ndim], data
     table["model_free"] = "method", [method.model_free for method in methods.values()]
     return table
 
 
 def reference_solution(problem: control.Problem, throw: bool = True) -> control.Solution:
     """The optimum of the linearised problem, by differences if the simulator has no derivatives."""
-    method = control.IdentifyThenSolve() if problem.is_external else control.Riccati()
-    return control.solve(method, problem, throw=throw)
+    return control.solve(_reference_method(problem), problem, throw=throw)
 
 
 def gain_errors(found: control.Solution, best: control.Solution) -> Array:
     return jax.vmap(relative_error, (0, None))(found.history["gain"], best.gain)
+
+
+def _reference_method(problem: control.Problem) -> control.AbstractController:
+    return control.IdentifyThenSolve() if problem.is_external else control.Riccati()
 
 
 def _time(method: control.AbstractController, problem: control.Problem, key: Any) -> float:

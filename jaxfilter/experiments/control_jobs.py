@@ -25,7 +25,7 @@ class ControlJob:
         self.config, self.sections = config, (config.problem, config.method)
         self.makers = [find(config.problem, "problem"), find(config.method, "controller")]
         self.problem = build(config.problem, "problem")
-        self.method = build(config.method, "controller")
+        self.system, self.method = self.problem, build(config.method, "controller")
 
     def run(self) -> Outcome:
         key = jax.random.key(self.config.seed)

@@ -35,7 +35,7 @@ class FilterJob:
         self.makers = [find(config.model, "model"), find(config.method, "filter")]
         self.key = jax.random.key(config.seed)
         self.model: Model = build(config.model, "model")
-        self.method = build(config.method, "filter")
+        self.system, self.method = self.model, build(config.method, "filter")
         if config.data is None:
             self.truth, self.data = self._simulate(self.model, self.key)
         else:

@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from .. import plot
+from ..models.external import External
 from . import store
 from .config import Config, Sweep
 from .control_jobs import ComparisonJob, ControlJob
@@ -67,14 +68,21 @@ def _run_sweep(job: FilterJob | ControlJob, plan: Sweep, seed: int) -> xr.Datase
 
     if unknown := set(plan.static) - {name for _, name in axes.values()}:
         raise ValueError(f"sweep.static names {sorted(unknown)}, which the sweep does not vary.")
+    # A NumPy simulator cannot close over a batched parameter.
+    held = ("model", "problem") if _holds_external(job.system) else ()
     return sweep(
         trial,
         {axis: parts[part][name] for axis, (part, name) in axes.items()},
         repeats=plan.repeats,
         key=jax.random.key(seed),
-        static=[axis for axis, (_, name) in axes.items() if name in plan.static],
+        static=[axis for axis, (part, name) in axes.items() if name in plan.static or part in held],
         progress=True,
     )
+
+
+def _holds_external(system: Any) -> bool:
+    parts = jax.tree.leaves(system, is_leaf=lambda part: isinstance(part, External))
+    return any(isinstance(part, External) for part in parts)
 
 
 def _describe(table: xr.Dataset, name: str) -> str:

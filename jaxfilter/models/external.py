@@ -71,7 +71,8 @@ class External(eqx.Module):
             lax.bitcast_convert_type(result, dtype),
             leaves,
             f"`{self.name}` is wrapped in jf.external and has no derivative. Write it in JAX, or "
-            "use a method that needs none, such as EnKF, ParticleFilter or DualEnKF.",
+            "use a method that needs none, such as EnKF, ParticleFilter or, in control, "
+            "IdentifyThenSolve, and take no gradient through its arguments.",
         )
 
 

@@ -11,21 +11,54 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .linalg import identity_like, matmul, matvec, sandwich, symmetrise
-from .loops import repeat
+from .linalg import epsilon, identity_like, matmul, matvec, sandwich, symmetrise
+from .loops import repeat, repeat_while
+from .trees import select
 
 Field = Callable[[Array, Array], Array]
 State = TypeVar("State")
 
 _TAYLOR_TERMS = 14
 MAX_DOUBLINGS = 256
+_MOST_PARTS = 2**14
 
 
 def runge_kutta(
     field: Callable[[State, Any], State], x: State, t: Any, h: Any, slope: State | None = None
 ) -> State:
     """One classical fourth-order step of ẋ = field(x, t). `slope` is field(x, t), if at hand."""
+    return _runge_kutta(field, x, t, h, slope)[0]
 
+
+def stable_runge_kutta(
+    field: Callable[[State, Any], State], state: State, t: Any, h: float, origin: Array
+) -> State:
+    """Cross `h` in as many steps as the stiffness of the first leaf, about `origin`, needs."""
+
+    def attempt(_: Array, carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
+        state, done, part = carry
+        part = jnp.minimum(part, 1 - done)
+        moved, stages = _runge_kutta(field, state, t + done * h, part * h, None)
+        x, k1, k2, k3 = (jax.tree.leaves(tree)[0] for tree in (state, *stages))
+        # The ratio of these two is half the step, in time constants of the fastest active mode.
+        bend, turn = jnp.abs(k3 - k2).max(), jnp.abs(k2 - k1).max()
+        floor = 1e-6 * jnp.abs(x).max() + 8 * epsilon(x) * jnp.abs(origin).max()
+        sound = (bend <= turn / 2) | (part * h * bend <= floor) | (part <= 1 / _MOST_PARTS)
+        sound |= ~jnp.isfinite(k1).all()
+        shorter = jnp.maximum(part / 4, 1 / _MOST_PARTS)
+        state = select(sound, moved, state)
+        grown = jnp.where(bend <= turn / 4, 2 * part, part)
+        return state, jnp.where(sound, done + part, done), jnp.where(sound, grown, shorter)
+
+    zero = jnp.zeros((), origin.dtype)
+    return repeat_while(
+        lambda _, carry: carry[1] < 1, attempt, 4 * _MOST_PARTS, (state, zero, zero + 1)
+    )[0]
+
+
+def _runge_kutta(
+    field: Callable[[State, Any], State], x: State, t: Any, h: Any, slope: State | None
+) -> tuple[State, tuple[State, State, State]]:
     def along(slope: State, length: Any) -> State:
         return jax.tree.map(lambda x, k: x + length * k, x, slope)
 
@@ -33,7 +66,8 @@ def runge_kutta(
     k2 = field(along(k1, h / 2), t + h / 2)
     k3 = field(along(k2, h / 2), t + h / 2)
     k4 = field(along(k3, h), t + h)
-    return along(jax.tree.map(lambda a, b, c, d: a + 2 * b + 2 * c + d, k1, k2, k3, k4), h / 6)
+    total = jax.tree.map(lambda a, b, c, d: a + 2 * b + 2 * c + d, k1, k2, k3, k4)
+    return along(total, h / 6), (k1, k2, k3)
 
 
 def heun(field: Field, x: Array, t: Array, h: Array, kick: Array) -> Array:

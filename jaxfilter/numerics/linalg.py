@@ -86,6 +86,11 @@ def symmetrise(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return (a + a.T) / 2
 
 
+def lower_half(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """The lower-triangular H with H + Hᵀ = a, for a symmetric matrix."""
+    return (jnp.tri(len(a), dtype=a.dtype) - identity_like(a) / 2) * a
+
+
 def identity_like(a: Float[Array, "n k"]) -> Float[Array, "n n"]:
     return jnp.eye(a.shape[0], dtype=a.dtype)
 
@@ -170,10 +175,6 @@ def invert_lower(lower: Float[Array, "n n"]) -> Float[Array, "n n"]:
     for i in range(size):
         rows.append((identity[i] - sum(lower[i, j] * rows[j] for j in range(i))) / lower[i, i])
     return jnp.stack(rows)
-
-
-def invert(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    return jnp.linalg.inv(matrix)
 
 
 def inverse_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:

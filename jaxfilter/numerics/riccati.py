@@ -18,7 +18,6 @@ from .linalg import (
     diagonal,
     epsilon,
     identity_like,
-    invert,
     matmul,
     psd_root,
     row_sum_norm,
@@ -51,7 +50,7 @@ class RiccatiFlow(NamedTuple):
 
     def doubled(self) -> "RiccatiFlow":
         e, g, h = self
-        mixing = invert(identity_like(e) + matmul(g, h))
+        mixing = jnp.linalg.inv(identity_like(e) + matmul(g, h))
         held = matmul(mixing, e)
         reach, cost = g + sandwich(e, matmul(mixing, g)), h + matmul(e.T, matmul(h, held))
         return RiccatiFlow(matmul(e, held), symmetrise(reach), symmetrise(cost))
@@ -143,7 +142,7 @@ def _hamiltonian(a: Matrix, d: Matrix, q: Matrix) -> Float[Array, "twice twice"]
 
 def _as_flow(step: Float[Array, "twice twice"]) -> RiccatiFlow:
     size = len(step) // 2
-    e = invert(step[:size, :size])
+    e = jnp.linalg.inv(step[:size, :size])
     return RiccatiFlow(e, matmul(e, step[:size, size:]), matmul(step[size:, :size], e))
 
 

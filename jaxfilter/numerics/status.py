@@ -33,6 +33,8 @@ class Status(enum.IntEnum):
     RISK_TOO_HIGH = 18
     NOT_ADDITIVE = 19
     COARSE_STATE = 20
+    NOT_SMOOTH = 21
+    STEP_TOO_LONG = 22
 
     @property
     def message(self) -> str:
@@ -81,25 +83,26 @@ _MESSAGES = {
         "of the identity"
     ),
     Status.NOT_STABILISED: (
-        "no stabilising gain was found. The system may not be stabilisable, or Q may miss a mode "
-        "(add a small multiple of the identity). With a dual EnKF, also try more members, a "
-        "shorter dt, a longer duration or, if the dynamics are nonlinear, a lower temperature"
+        "no stabilising gain was found. The system may not be stabilisable, Q may miss a mode (add "
+        "a small multiple of the identity), or its time scales may lie too far apart for float32. "
+        "With a dual EnKF, also try more members, a shorter dt or a lower temperature"
     ),
     Status.NOT_CONVERGED: (
-        "the closed loop is too slow for the gain to have settled. Raise `duration` to several "
-        "of its time constants, or `max_steps` where the method adapts; in float32, try float64"
+        "the gain had not settled. With fixed steps, raise `duration` and `average_after` to "
+        "several time constants of the closed loop. Adaptive ones need more `max_steps` the "
+        "stiffer the system is, and may need float64; IdentifyThenSolve() does not mind stiffness"
     ),
     Status.NOT_EQUILIBRIUM: (
         "the dynamics do not vanish at the equilibrium. Give `equilibrium=(x, u)`, a state and "
         "an input that holds it"
     ),
     Status.UNSTABLE_START: (
-        "the starting policy does not stabilise the system, or its rollouts overflow, so its cost "
-        "is infinite. Pass the gain of ResidualDualEnKF() as `start`, and keep `spread` within "
-        "the states that it recovers from, and the rollouts' `dt` short"
+        "the starting policy's cost is infinite. If it does not stabilise the system, pass the "
+        "solution of ResidualDualEnKF() as `start`. If it does, its rollouts overflow: shorten the "
+        "gradient's `dt`, or lower `spread`"
     ),
     Status.NOT_OPTIMAL: (
-        "the policy gradient ended more than `tol` from the optimal gain. Change the learning "
+        "the policy gradient ended far from the optimum, or above its start. Change the learning "
         "rate, take more iterations or samples, lengthen the rollouts, or accept it with tol=None"
     ),
     Status.RISK_TOO_HIGH: (
@@ -108,6 +111,14 @@ _MESSAGES = {
     Status.NOT_ADDITIVE: (
         "the simulator's noise changes with the state, the input or the time, or does not come "
         "from its key alone. The methods need ẋ = f(x, t, u) + noise"
+    ),
+    Status.NOT_SMOOTH: (
+        "the simulator has no steady slope at the equilibrium: differences of every size disagree. "
+        "Look for a jump there, such as dry friction, or for rounding or a loose solver tolerance"
+    ),
+    Status.STEP_TOO_LONG: (
+        "the steps are too long for the fastest closed-loop mode, or for the changes in the "
+        "dynamics. Shorten `dt`, raise `steps`, or use ResidualDualEnKF(), which adapts"
     ),
     Status.COARSE_STATE: (
         "the members lie too close to the equilibrium for this precision to tell them apart. "

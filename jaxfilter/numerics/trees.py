@@ -83,11 +83,13 @@ def as_function(fn: Any, name: str, arguments: str) -> Callable[..., Any]:
     """`fn`, which must accept `arguments`, with parameters as leaves and plain functions static."""
     if not callable(fn):
         raise TypeError(f"`{name}` must be a function of ({arguments}); got {describe(fn)}.")
+    expected = arguments.split(", ")
     try:
         with contextlib.suppress(ValueError):
-            inspect.signature(fn, follow_wrapped=isinstance(fn, eqx.Module)).bind(
-                *arguments.split(",")
-            )
+            signature = inspect.signature(fn, follow_wrapped=isinstance(fn, eqx.Module))
+            names = list(signature.bind(*expected).arguments)
+            if names != expected and sorted(names) == sorted(expected):
+                raise TypeError(f"its arguments are in the order ({', '.join(names)})")
     except TypeError as error:
         raise TypeError(f"`{name}` must be a function of ({arguments}): {error}.") from None
     return jax.tree.map(lambda leaf: Static(leaf) if callable(leaf) else leaf, fn)

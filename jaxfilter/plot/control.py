@@ -98,8 +98,6 @@ def comparison(table: xr.Dataset) -> Figure:
                 )
                 panel.grid(True, alpha=0.3)
                 panel.label_outer()
-    # Far below a whole solve's time, a share of it means little.
-    panels[0, 1].set_xlim(left=float(table["seconds"].isel(checkpoint=-1).min()) / 5)
     figure.legend(
         *panels[0, 1].get_legend_handles_labels(),
         loc="outside lower center",

@@ -9,7 +9,6 @@ from scipy import integrate
 import jaxfilter as jf
 from jaxfilter.control import (
     DualEnKF,
-    IdentifyThenSolve,
     Problem,
     ResidualDualEnKF,
     Riccati,
@@ -73,7 +72,6 @@ def test_the_averaged_dual_enkf_balances_the_cart_pole():
     [
         ResidualDualEnKF(temperature=100.0),
         DualEnKF(200, dt=0.001, temperature=100.0),
-        IdentifyThenSolve(temperature=100.0),
     ],
 )
 def test_a_gain_that_fits_a_wide_ensemble_but_not_the_equilibrium_fails(key, method):

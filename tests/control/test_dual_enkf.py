@@ -45,8 +45,7 @@ def test_dual_enkf_counts_its_calls_to_a_black_box(key):
 
     method, problem = DualEnKF(20, dt=0.1, duration=2.0), Problem(jf.external(simulator), 1.0, 1.0)
     found = solve(method, problem, key=key)
-    assert found.simulator_calls == len(calls) == 400 + 2 + 4
-    assert found.history["simulator_calls"][-1] == 400 + 2
+    assert found.simulator_calls == len(calls) == found.history["simulator_calls"][-1] == 400 + 29
     assert_allclose(found.gain, solve(method, Problem.linear(-1, 1, 1, 1), key=key).gain)
     with pytest.raises(TypeError, match="`simulator` is wrapped in jf.external"):
         solve(Riccati(), problem)

@@ -76,7 +76,7 @@ def test_an_escape_in_finite_time_is_not_stepped_over(method):
     ("method", "each", "mean"),
     [
         (DualEnKF(500, duration=20.0, average_after=3.0), np.inf, 0.035),
-        (ResidualDualEnKF(average_after=3.0), 0.02, 0.02),
+        (ResidualDualEnKF(dt=0.02, average_after=3.0), 0.02, 0.02),
     ],
 )
 def test_a_noisy_simulator(method, each, mean):

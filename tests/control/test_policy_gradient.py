@@ -82,7 +82,7 @@ def test_two_point_serves_a_numpy_simulator_and_counts_every_stage(key):
     method = PolicyGradient(TwoPoint(4, dt=0.25, duration=5), 0.7, iterations=30)
     found = solve(method, Problem(simulator, 1, 1), key=key)
     assert_allclose(found.gain, 1 - np.sqrt(2), rtol=0.01)
-    assert found.simulator_calls == len(calls) == 31 * (2 * 4) * (20 * 4) + 5
+    assert found.simulator_calls == len(calls) == 31 * (2 * 4) * (20 * 4) + 29 + 1
     with pytest.raises(TypeError, match="jf.external"):
         solve(PolicyGradient(Autodiff()), Problem(simulator, 1, 1))
 

@@ -145,7 +145,7 @@ def test_riccati_derivatives_of_every_order_match_the_scalar_formula():
 def test_identification_takes_one_call_for_each_unknown_column():
     found = solve(IdentifyThenSolve(), chain(5))
     assert error(found.gain, best_gain(chain(5))) < 1e-12
-    assert found.simulator_calls == (10 + 1) + (5 + 1)
+    assert found.simulator_calls == 10 + 5 + 1
 
 
 @pytest.mark.heavy
