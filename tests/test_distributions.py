@@ -9,6 +9,7 @@ from scipy import stats
 
 import jaxfilter as jf
 from jaxfilter.numerics import linalg
+from jaxfilter.numerics.random import coarse_normal, draw_words
 from jaxfilter.numerics.trees import compiled
 
 GRID = np.linspace(-7, 9, 401)
@@ -66,3 +67,11 @@ _psd_root, _triangularise = compiled(linalg.psd_root), compiled(linalg.triangula
 def test_triangular_inverse_at_each_size_range(size):
     lower = np.tril(noise_data(0, size, size)) / size + np.eye(size)
     assert_allclose(compiled(linalg.invert_lower)(lower), np.linalg.inv(lower), atol=1e-12)
+
+
+def test_coarse_normal_draws_are_normal_and_uncorrelated(key):
+    (words,) = draw_words(key, 1, (3, 66_667))
+    draws = np.asarray(coarse_normal(words, (3, 66_667), float)).ravel()
+    assert stats.kstest(draws, "norm").pvalue > 0.01
+    assert abs(draws.var() - 1) < 4 * np.sqrt(2 / draws.size)
+    assert abs(draws[1:] @ draws[:-1]) < 4 * np.sqrt(draws.size)

@@ -19,6 +19,8 @@ def timed(*calls, seconds=1.0, rounds=3):
     """Each call's median time in its best round. Taking turns spreads a busy machine's noise."""
 
     def median(call):
+        # Idle BLAS threads spin for a while, and would take a core from the next library.
+        time.sleep(0.3)
         times = []
         while len(times) < 3 or sum(times) < seconds / rounds:
             start = time.perf_counter()
@@ -91,14 +93,14 @@ def step_for_step(systems, rng):
     header("System", "N", "DualEnKF, ms", "NumPy, ms", "Ratio", "Gain errors")
     for system in systems:
         for n in (1000, 10_000):
-            steps = 500 if n * len(system.A) <= 40_000 else 150
+            steps = 500 if n * len(system.A) <= 200_000 else 150
             method = control.DualEnKF(n, 0.02, 0.02 * steps)
             ours = solver(method, system, jax.random.key(0))
 
             def theirs(system=system, n=n, steps=steps):
                 return published.dual_enkf(system, n, 0.02, steps, rng)
 
-            fast, slow = timed(ours, theirs, rounds=3 if steps == 500 else 1)
+            fast, slow = timed(ours, theirs, seconds=0.5)
             errors = f"{system.error(ours().gain):.1%}, {system.error(theirs()):.1%}"
             title = f"{system.title}, {steps} steps"
             row(title, f"{n:,}", ms(fast), ms(slow), f"{slow / fast:.1f}×", errors)
@@ -141,6 +143,7 @@ def main():
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
     parser.add_argument("--seed", type=int, default=0, help="for the random systems")
     options = parser.parse_args()
+    np.seterr(over="ignore", invalid="ignore")
     jax.config.update("jax_enable_x64", True)
     makers = [SYSTEMS[name] for name in options.systems]
     systems = [make(size, np.random.default_rng([options.seed, size])) for make, size in makers]

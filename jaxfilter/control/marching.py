@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from ..numerics.linalg import cholesky, diagonal, invert_gram, matmul, small_cholesky
 from ..numerics.loops import checkpointed_scan, join_blocks, split_into_blocks
 from ..numerics.lyapunov import is_stable
-from ..numerics.random import coarse_normal, row_keys, split
+from ..numerics.random import coarse_normal, draw_words, row_keys, split
 from ..numerics.riccati import riccati_flow, solve_riccati
 from ..numerics.status import Status, first_failure, flag
 from .audit import audit, relative_residual
@@ -24,7 +24,7 @@ from .solution import Calls, Schedule
 from .survey import probe
 
 _MAX_STEPS = 10**7
-_DRAWS_AT_ONCE = 2**17
+_DRAWS_AT_ONCE = 2**19
 _TRANSIENT_POINTS = 16
 _MOST_TRANSIENT = 0.1
 
@@ -148,19 +148,21 @@ def _run(
     varying = b.ndim == 3
 
     def advance(carry: tuple[Any, Array], inputs: Any) -> tuple[Any, Array]:
-        (state, mean), (moment, earlier) = carry, inputs
-        state = stepping.step(state, moment if varying else moment._replace(b=b))
+        (state, mean), (t, own_b, words, key, earlier) = carry, inputs
+        noise = coarse_normal(words, stepping.noise_shape, t.dtype)
+        moment = Moment(t, own_b if varying else b, noise, key)
+        state = stepping.step(state, moment)
         mean = state[-1] + earlier / (earlier + 1) * (mean - state[-1])
         return (state, mean), mean
 
     def advance_block(carry: Any, block: Any) -> tuple[Any, Array]:
         (times, b, earlier), key = block
-        noise, keys = jnp.zeros((size, *stepping.noise_shape), times.dtype), None
+        words, keys = jnp.zeros((size, 0), jnp.uint32), None
         if key is not None:
             noise_key, simulator_key = split(key)
-            noise = coarse_normal(noise_key, noise.shape, noise.dtype)
+            words = draw_words(noise_key, size, stepping.noise_shape)
             keys = split(simulator_key, size) if problem.is_sampled else None
-        carry, covs = lax.scan(advance, carry, (Moment(times, b, noise, keys), earlier))
+        carry, covs = lax.scan(advance, carry, (times, b, words, keys, earlier))
         return carry, jax.vmap(record)(covs)
 
     blocks = split_into_blocks((times[:-1], b if varying else None, jnp.maximum(averaged, 0)), size)
@@ -176,9 +178,10 @@ def _forgets_start(heat: Heat, clock: Clock) -> Bool[Array, ""]:
     a, d, q, first, pull = lax.stop_gradient(
         (local.a, reach(problem, local.b), problem.Q, first, steering(problem, local.b))
     )
-    stride = clock.steps / _TRANSIENT_POINTS
+    points = 1 if clock.unaveraged is None else _TRANSIENT_POINTS
+    stride = clock.steps / points
     flow = riccati_flow(a, d, q, jnp.asarray(stride * clock.h, a.dtype))
-    _, values = lax.scan(lambda value, _: (flow(value),) * 2, first, length=_TRANSIENT_POINTS)
+    _, values = lax.scan(lambda value, _: (flow(value), flow(value)), first, length=points)
     window = values[max(math.ceil((clock.unaveraged or clock.steps) / stride - 1e-6), 1) - 1 :]
     limit = solve_riccati(a, d, q)
     units = lax.rsqrt(diagonal(values[-1]))[None, :]

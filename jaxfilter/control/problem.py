@@ -180,6 +180,9 @@ class Problem(eqx.Module):
         centre, rest = self.equilibrium
         t = jnp.asarray(t).astype(jnp.int32 if self.is_discrete else x.dtype)
         name = "The problem's simulator, to match `Q`,"
+        if isinstance(fn, Linear):
+            # Apart, the two terms lose nothing to rounding, and many points share the second.
+            return fn(x, t, u) + (fn(centre, t, rest) - (centre if self.is_discrete else 0))
         value = evaluate(fn, name, x.shape, x.dtype, *key, centre + x, t, rest + u)
         return value - centre if self.is_discrete else value
 

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from ..numerics.loops import checkpointed_scan
 from ..numerics.riccati import RiccatiFlow, riccati_flow, solve_riccati
 from ..numerics.status import Status, first_failure, flag
-from ..numerics.trees import all_finite, as_count, take
+from ..numerics.trees import all_finite, as_count, concatenate, take
 from .audit import audit, relative_residual
 from .local import Local, linearise, reach
 from .problem import Problem
@@ -76,7 +76,7 @@ def _solve(problem: Problem, steps: int, found: Survey | None) -> Schedule:
     def models_at(t: Array) -> Local:
         return linearise(problem, t) if found is None else differences(problem, t, found.steps)
 
-    times, residual, unresolved = time_grid(problem, steps), None, False
+    times, residual, unresolved, between = time_grid(problem, steps), None, False, []
     if problem.horizon is None:
         first, count = linearise(problem, 0) if found is None else found.local, 0
         value = solve_riccati(first.a, reach(problem, first.b), problem.Q, problem.is_discrete)
@@ -94,9 +94,11 @@ def _solve(problem: Problem, steps: int, found: Survey | None) -> Schedule:
         )
         # A switch falls within one interval, but a fast oscillation within most.
         unresolved = 2 * jax.vmap(_differ)(early, late).sum() > steps
+        between = [early, late]
     gains = jax.vmap(lambda model, value: model.best_gain(problem, value))(models, ahead)
     spread = None if found is None else found.steps[: len(problem.Q)]
     verdict = audit(problem, found or take(models, 0), gains, spread)
+    models = concatenate([models, *between])
     status = first_failure(
         flag(~all_finite(models), Status.NOT_FINITE),
         flag(jax.vmap(lambda model: model.drifts(problem))(models).any(), Status.NOT_EQUILIBRIUM),

@@ -20,7 +20,7 @@ from ..numerics.linalg import (
     small_cholesky,
     wide_gram,
 )
-from ..numerics.random import coarse_normal, split
+from ..numerics.random import normal, split
 from .ensemble import Heat
 from .marching import Moment
 from .problem import Problem
@@ -88,7 +88,7 @@ class AbstractScheme(eqx.Module):
     longest_step: eqx.AbstractClassVar[float]
 
     def start(self, n: int, root: Array, key: PRNGKeyArray) -> Ensemble:
-        noise = coarse_normal(key, (len(root), n), root.dtype)
+        noise = normal(key, (len(root), n), root.dtype)
         return _measured(matmul(root, self.prepare(noise, noise[:0])))
 
     def prepare(self, noise: Float[Array, "k n"], members: Float[Array, "j n"]) -> Array:

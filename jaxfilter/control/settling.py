@@ -79,6 +79,7 @@ class _Review(NamedTuple):
     run: _Run
     target: Float[Array, ""]
     speed: Float[Array, ""]
+    stable: Bool[Array, ""]
     settled: Bool[Array, ""]
 
 
@@ -88,7 +89,7 @@ def settle(heat: Heat, flow: Flow, tol: Any, max_steps: int) -> Schedule:
     if tol is None:
         tol = 1e-8 if epsilon(problem.Q) < 1e-10 else 1e-4
     marks, tol = _recorded_steps(max_steps), jnp.maximum(tol, 8 * epsilon(problem.Q))
-    run, settled = _run(problem, flow, lax.stop_gradient(tol), marks)
+    run, _, _, stable, settled = _run(problem, flow, lax.stop_gradient(tol), marks)
 
     def judge(root: Matrix) -> tuple[Matrix, Array]:
         reading = flow.read(root)
@@ -96,9 +97,10 @@ def settle(heat: Heat, flow: Flow, tol: Any, max_steps: int) -> Schedule:
 
     root, gain = with_implicit_derivatives(judge, (run.root, run.reading.gain), problem.is_linear)
     gains = jnp.where(is_sound(run.root), gain, jnp.nan)[None]
-    verdict = audit(
-        problem, heat.survey, gains, jnp.where(is_sound(root), run.reading.spread, jnp.inf)
-    )
+    spread = jnp.where(is_sound(run.root), run.reading.spread, jnp.inf)
+    # The members' fit of a linear system is exact, so the review has tested the true loop.
+    tested = problem.is_linear and problem.risk is None
+    verdict = audit(problem, heat.survey, gains, spread, stable if tested else None)
     status = first_failure(verdict.status, flag(~settled, Status.NOT_CONVERGED))
 
     first_calls = heat.survey.calls + flow.first_calls
@@ -124,7 +126,7 @@ def is_sound(root: Matrix) -> Bool[Array, ""]:
     return jnp.all(diagonal(root) > jnp.maximum(epsilon(root) ** 0.6 * row_norms(root), smallest))
 
 
-def _run(problem: Problem, flow: Flow, tol: Any, marks: Array) -> tuple[_Run, Bool[Array, ""]]:
+def _run(problem: Problem, flow: Flow, tol: Any, marks: Array) -> _Review:
     def read(root: Matrix) -> Reading:
         return lax.stop_gradient(flow.read(root))
 
@@ -146,10 +148,13 @@ def _run(problem: Problem, flow: Flow, tol: Any, marks: Array) -> tuple[_Run, Bo
         run = lax.while_loop(moving, step, last.run)
         speed, rate = run.reading.speed, run.reading.rate
         # A residual that is small beside the fast modes can still leave a slow one far from rest.
-        close = row_sum_norm(_error(problem, run.reading)) <= jnp.sqrt(tol)
+        error = row_sum_norm(_error(problem, run.reading))
+        close = error <= jnp.sqrt(tol)
         stalled = speed >= last.speed
         target = jnp.minimum(last.target, speed / rate / 4)
-        return _Review(run, target, speed, close & ((speed <= tol * rate) | stalled))
+        return _Review(
+            run, target, speed, jnp.isfinite(error), close & ((speed <= tol * rate) | stalled)
+        )
 
     def unfinished(last: _Review) -> Array:
         return ~last.settled & can_move(last.run) & (last.speed > 0)
@@ -159,9 +164,8 @@ def _run(problem: Problem, flow: Flow, tol: Any, marks: Array) -> tuple[_Run, Bo
     gains = jnp.zeros((len(marks), *reading.gain.shape), root.dtype)
     target, speed = jnp.asarray(tol, root.dtype), jnp.full((), jnp.inf, root.dtype)
     first = _Run(root, reading, jnp.ones_like(speed), zero, zero, gains)
-    start = _Review(first, target, speed, jnp.array(False))
-    end = lax.stop_gradient(lax.while_loop(unfinished, review, start))
-    return end.run, end.settled
+    start = _Review(first, target, speed, jnp.array(False), jnp.array(False))
+    return lax.stop_gradient(lax.while_loop(unfinished, review, start))
 
 
 def _error(problem: Problem, reading: Reading) -> Matrix:

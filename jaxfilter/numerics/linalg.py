@@ -40,8 +40,8 @@ def cross(a: Float[Array, "k i"], b: Float[Array, "k j"]) -> Float[Array, "i j"]
 
 
 def wide_gram(a: Float[Array, "i n"]) -> Float[Array, "i i"]:
-    """A Aᵀ. With few rows the kernel is faster, as in `cross`, if given the transpose ready."""
-    return matmul(a, lax.optimization_barrier(a.T) if len(a) <= _UNROLLED_SUM else a.T)
+    """A Aᵀ. As in `cross`, the kernel is faster if it is given the transpose ready."""
+    return matmul(a, lax.optimization_barrier(a.T))
 
 
 def weighted_sum(

@@ -1,12 +1,16 @@
 """Keys and fast normal draws."""
 
 import enum
+import functools
+import math
+import statistics
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Key, PRNGKeyArray
+from jaxtyping import Array, Float, Key, PRNGKeyArray, UInt32
 
 Keys = Key[Array, " count"]
 
@@ -60,9 +64,27 @@ def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> Float[Array
     return lax.optimization_barrier(jax.random.normal(_philox(key), shape, dtype))
 
 
-def coarse_normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
-    """Draws with float32's digits, five times faster, where only mean and covariance matter."""
-    return normal(key, shape, jnp.float32).astype(dtype)
+def draw_words(key: PRNGKeyArray, count: int, shape: tuple[int, ...]) -> UInt32[Array, "count k"]:
+    """The random bits for `count` calls of `coarse_normal`."""
+    return jax.random.bits(_philox(key), (count, (math.prod(shape) + 1) // 2), jnp.uint32)
+
+
+def coarse_normal(
+    words: UInt32[Array, " k"], shape: tuple[int, ...], dtype: Any
+) -> Float[Array, "..."]:
+    """Draws from 2¹⁶ equally likely normal quantiles, for noise whose first two moments count.
+
+    With the bits drawn ahead of a loop, this is several times faster than `normal` within it.
+    """
+    levels = lax.bitcast_convert_type(words, jnp.uint16).ravel()[: math.prod(shape)].reshape(shape)
+    return jnp.asarray(_quantiles()).at[levels].get(mode="promise_in_bounds").astype(dtype)
+
+
+@functools.cache
+def _quantiles() -> np.ndarray:
+    quantile = statistics.NormalDist().inv_cdf
+    values = np.array([quantile((level + 0.5) / 2**16) for level in range(2**16)])
+    return (values / values.std()).astype(np.float32)
 
 
 def _philox(key: PRNGKeyArray) -> PRNGKeyArray:
