@@ -18,7 +18,6 @@ from jaxfilter.control.gradients import Objective
 
 from .systems import LIMIT_SECONDS, Effort
 
-_SAMPLES = (2, 8, 32)
 _STEPS = (0.35, 0.3, 0.25, 0.2, 0.15, 0.1)
 _DURATIONS = (2.0, 3.0, 4.0, 5.0, 6.0, 8.0, 10.0, 12.0, 15.0, 20.0, 30.0)
 _RATES = 0.06 * 2.0 ** np.arange(-6, 5)
@@ -117,7 +116,9 @@ def time_to(system, target):
         )
         for share in (0.8, 0.4)
     }
-    for samples, rollouts in itertools.product(_SAMPLES, cheapest):
+    # Small systems are bound by dispatch, which large batches spread out.
+    batches = (32, 128, 512) if len(system.A) <= 10 else (2, 8, 32)
+    for samples, rollouts in itertools.product(batches, cheapest):
         rates = (_RATES * samples / system.best.size).tolist()
         candidates += [Descent(system, (samples, rollouts, rate), target, 0) for rate in rates]
         candidates[-1].advance(jax.random.key(0))

@@ -13,7 +13,8 @@ from jax.extend import core
 from jax.scipy.sparse.linalg import gmres
 from jaxtyping import Array, Float
 
-from ..numerics.linalg import epsilon, lower_half, matmul
+from ..numerics.lapack import lower_half
+from ..numerics.linalg import epsilon, matmul
 from ..numerics.rules import with_rule
 from ..numerics.trees import is_float
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from ..numerics.lapack import invert
 from ..numerics.linalg import (
     epsilon,
     inverse_root,
@@ -33,7 +34,7 @@ class Local(NamedTuple):
         if not problem.is_discrete:
             return -matmul(steering(problem, self.b), value)
         pull = matmul(self.b.T, matmul(value, self.a))
-        return -matmul(jnp.linalg.inv(self.curvature(problem, value)), pull)
+        return -matmul(invert(self.curvature(problem, value)), pull)
 
     def curvature(self, problem: Problem, value: Float[Array, "d d"]) -> Float[Array, "m m"]:
         """The Hamiltonian's second derivative in the input."""

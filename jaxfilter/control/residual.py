@@ -9,11 +9,11 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..numerics.integrators import runge_kutta
+from ..numerics.lapack import lower_half
 from ..numerics.linalg import (
     cross,
     invert_gram,
     invert_lower,
-    lower_half,
     matmul,
     sandwich,
     spectral_bound,

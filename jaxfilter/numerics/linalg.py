@@ -10,9 +10,9 @@ import operator
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
+from .lapack import factorise, invert_triangle
 from .loops import all_in_batch
 
 _UNROLLED_PRODUCT = 6
@@ -86,11 +86,6 @@ def symmetrise(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return (a + a.T) / 2
 
 
-def lower_half(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """The lower-triangular H with H + Hᵀ = a, for a symmetric matrix."""
-    return (jnp.tri(len(a), dtype=a.dtype) - identity_like(a) / 2) * a
-
-
 def identity_like(a: Float[Array, "n k"]) -> Float[Array, "n n"]:
     return jnp.eye(a.shape[0], dtype=a.dtype)
 
@@ -151,7 +146,7 @@ def triangularise(root: Float[Array, "n k"]) -> tuple[Float[Array, "n n"], Float
 def small_cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """The Cholesky factor of a matrix that is known to be definite, unrolled if it is tiny."""
     if len(matrix) > _UNROLLED_PRODUCT:
-        return jnp.linalg.cholesky(matrix)
+        return factorise(matrix)
     columns = []
     for index in range(len(matrix)):
         column = matrix[:, 0] * lax.rsqrt(matrix[0, 0])
@@ -170,7 +165,7 @@ def invert_lower(lower: Float[Array, "n n"]) -> Float[Array, "n n"]:
         corner = -matmul(second, matmul(even[half:, :half], first))
         return jnp.block([[first, jnp.zeros_like(corner)], [corner, second]])[:size, :size]
     if size > _UNROLLED_PRODUCT:
-        return solve_triangular(lower, identity, lower=True)
+        return invert_triangle(lower)
     rows: list[Array] = []
     for i in range(size):
         rows.append((identity[i] - sum(lower[i, j] * rows[j] for j in range(i))) / lower[i, i])
@@ -195,7 +190,7 @@ def cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """
     definite = _is_definite(lax.stop_gradient(matrix))
     weight = definite.astype(matrix.dtype)
-    lower = jnp.linalg.cholesky(weight * matrix + (1 - weight) * identity_like(matrix))
+    lower = factorise(weight * matrix + (1 - weight) * identity_like(matrix))
     return lower + jnp.where(definite, 0, jnp.full((), jnp.nan, matrix.dtype))
 
 
@@ -232,7 +227,7 @@ def _is_symmetric(matrix: Float[Array, "n n"]) -> Bool[Array, ""]:
 
 
 def _is_definite(matrix: Float[Array, "n n"]) -> Bool[Array, ""]:
-    return _is_symmetric(matrix) & has_clear_pivots(jnp.linalg.cholesky(matrix), matrix)
+    return _is_symmetric(matrix) & has_clear_pivots(factorise(matrix), matrix)
 
 
 def _pivoted_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:

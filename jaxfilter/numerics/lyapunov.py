@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .balancing import balancing_units, in_units
+from .lapack import invert
 from .linalg import epsilon, identity_like, matmul, row_sum_norm, sandwich, symmetrise
 from .trees import all_finite
 
@@ -43,7 +44,7 @@ def is_stable(a: Matrix, discrete: bool = False) -> Bool[Array, ""]:
 
 def cayley(a: Matrix) -> Matrix:
     """(I - A)⁻¹(I + A): a discrete-time system with the same modes, stable where A's are."""
-    return 2 * jnp.linalg.inv(identity_like(a) - a) - identity_like(a)
+    return 2 * invert(identity_like(a) - a) - identity_like(a)
 
 
 def max_squarings(a: Array) -> int:

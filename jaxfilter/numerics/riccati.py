@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from .balancing import balancing_units, in_units
 from .integrators import MAX_DOUBLINGS, exponential, halvings
+from .lapack import invert
 from .linalg import (
     cholesky,
     diagonal,
@@ -46,11 +47,11 @@ class RiccatiFlow(NamedTuple):
         return symmetrise(self.cost + matmul(self.transition.T, held))
 
     def closed_loop(self, value: Matrix) -> Matrix:
-        return jnp.linalg.solve(identity_like(value) + matmul(self.reach, value), self.transition)
+        return matmul(invert(identity_like(value) + matmul(self.reach, value)), self.transition)
 
     def doubled(self) -> "RiccatiFlow":
         e, g, h = self
-        mixing = jnp.linalg.inv(identity_like(e) + matmul(g, h))
+        mixing = invert(identity_like(e) + matmul(g, h))
         held = matmul(mixing, e)
         reach, cost = g + sandwich(e, matmul(mixing, g)), h + matmul(e.T, matmul(h, held))
         return RiccatiFlow(matmul(e, held), symmetrise(reach), symmetrise(cost))
@@ -142,7 +143,7 @@ def _hamiltonian(a: Matrix, d: Matrix, q: Matrix) -> Float[Array, "twice twice"]
 
 def _as_flow(step: Float[Array, "twice twice"]) -> RiccatiFlow:
     size = len(step) // 2
-    e = jnp.linalg.inv(step[:size, :size])
+    e = invert(step[:size, :size])
     return RiccatiFlow(e, matmul(e, step[:size, size:]), matmul(step[size:, :size], e))
 
 

@@ -130,3 +130,13 @@ def test_failures_are_named():
             solve(method, Problem.linear(np.diag([1.1, 0.5]), [0, 1], 1, 1, discrete=True))
     with jax.enable_x64(False), pytest.raises(jf.FilterError, match="COARSE_STATE"):
         solve(DualEnKF(4), Problem.discrete(lambda x, t, u: x + u, 1, 1, equilibrium=(1e6, 0)))
+
+
+@heavy
+def test_a_large_batch_finishes():
+    f, g = (noise_data(k, 10_000, n).reshape(1000, 10, n) / 3 for k, n in [(0, 10), (1, 3)])
+    gains = jax.vmap(lambda f, g: solve(Riccati(), Problem.linear(f, g, 1, 1, discrete=True)).gain)(
+        f, g
+    )
+    for k in (0, 500, 999):
+        assert error(gains[k], discrete_gain(f[k], g[k], np.eye(10), np.eye(3))) < 1e-9

@@ -1,0 +1,76 @@
+"""Factorisations that stay on one thread under `vmap`.
+
+On CPU, JAX 0.10 spreads a large batch over its thread pool and blocks until that is done. Once as
+many such calls run together as there are cores, the program hangs. Small pieces are not spread.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, Float
+
+from .rules import with_rule
+
+Matrix = Float[Array, "n n"]
+
+_PIECE_WORK = 90_000
+
+
+def invert(matrix: Matrix) -> Matrix:
+    return with_rule(_invert, lambda x, _, changes: -_product(x, changes[0], x), matrix)
+
+
+def invert_triangle(lower: Matrix) -> Matrix:
+    return with_rule(_invert_triangle, lambda x, _, d: -_product(x, jnp.tril(d[0]), x), lower)
+
+
+def factorise(matrix: Matrix) -> Matrix:
+    """The Cholesky factor of the symmetric part."""
+
+    def tangent(lower: Matrix, _: Any, changes: Any) -> Matrix:
+        inverse = invert_triangle(lower)
+        white = _product(inverse, (changes[0] + changes[0].T) / 2, inverse.T)
+        return _product(lower, lower_half(white))
+
+    return with_rule(_factorise, tangent, matrix)
+
+
+def lower_half(a: Matrix) -> Matrix:
+    """The lower-triangular H with H + Hᵀ = a, for a symmetric matrix."""
+    return (jnp.tri(len(a), dtype=a.dtype) - jnp.eye(len(a), dtype=a.dtype) / 2) * a
+
+
+def _product(*matrices: Matrix) -> Matrix:
+    return jnp.linalg.multi_dot(matrices, precision="highest")
+
+
+def _in_pieces(operation: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    @custom_vmap
+    def apply(stack: Array) -> Array:
+        flat, piece = (
+            stack.reshape(-1, *stack.shape[-2:]),
+            max(_PIECE_WORK // stack.shape[-1] ** 3, 1),
+        )
+        if len(flat) <= piece:
+            return operation(stack)
+
+        def in_turn(flat: Array) -> Array:
+            return lax.map(operation, flat, batch_size=piece)
+
+        return lax.platform_dependent(flat, cpu=in_turn, default=operation).reshape(stack.shape)
+
+    apply.def_vmap(lambda size, batched, stack: (apply(stack), True))
+    return lambda stack: apply(stack)
+
+
+def _solve_for_identity(lower: Array) -> Array:
+    identity = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
+    return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+
+
+_invert = _in_pieces(jnp.linalg.inv)
+_invert_triangle = _in_pieces(_solve_for_identity)
+_factorise = _in_pieces(jnp.linalg.cholesky)
