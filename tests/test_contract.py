@@ -32,8 +32,10 @@ FILTERS = [
 CONTROLLERS = [
     Entry(jf.control.Riccati()),
     Entry(jf.control.DualEnKF(400, dt=0.01, duration=5.0), bias=0.04),
-    Entry(jf.control.DualEnKF(4, dt=0.01, scheme=jf.control.Split()), bias=0.001),
     Entry(jf.control.ResidualDualEnKF(tol=1e-15)),
+]
+HEAVY_CONTROLLERS = [
+    Entry(jf.control.DualEnKF(4, dt=0.01, scheme=jf.control.Split()), bias=0.001),
     Entry(jf.control.IdentifyThenSolve()),
     Entry(
         jf.control.PolicyGradient(jf.control.GaussNewton(), iterations=8, start=[-2.0, -3.0]),
@@ -244,7 +246,7 @@ def control(entry, theta, key=KEYS[0]):
     return jf.control.solve(entry.method, problem, key=key)
 
 
-@each(CONTROLLERS)
+@each(CONTROLLERS + [pytest.param(e, marks=pytest.mark.heavy) for e in HEAVY_CONTROLLERS])
 class TestController:
     @pytest.mark.parametrize("dtype", [np.float64, np.float32])
     def test_agrees_with_scipy(self, entry, dtype):

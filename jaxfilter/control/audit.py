@@ -40,7 +40,6 @@ def audit(
     model: Local | Survey,
     gains: Float[Array, "time m d"],
     spread: Float[Array, " d"] | None = None,
-    known_stable: Bool[Array, ""] | None = None,
 ) -> Verdict:
     """`spread` is the size of the states that the simulator was called at, if it was."""
     local, resolved = (model.local, model.resolved) if isinstance(model, Survey) else (model, True)
@@ -48,7 +47,7 @@ def audit(
     stable, coarse = all_finite(gains), jnp.array(False)
     closed, memory = local.closed_loop(gains[0]), 1.0
     if problem.horizon is None:
-        stable &= is_stable(closed, problem.is_discrete) if known_stable is None else known_stable
+        stable &= is_stable(closed, problem.is_discrete)
     if spread is not None:
         if problem.is_discrete and problem.horizon is None:
             # A slow loop adds up the rounding of many steps.

@@ -79,7 +79,6 @@ class _Review(NamedTuple):
     run: _Run
     target: Float[Array, ""]
     speed: Float[Array, ""]
-    stable: Bool[Array, ""]
     settled: Bool[Array, ""]
 
 
@@ -89,7 +88,7 @@ def settle(heat: Heat, flow: Flow, tol: Any, max_steps: int) -> Schedule:
     if tol is None:
         tol = 1e-8 if epsilon(problem.Q) < 1e-10 else 1e-4
     marks, tol = _recorded_steps(max_steps), jnp.maximum(tol, 8 * epsilon(problem.Q))
-    run, _, _, stable, settled = _run(problem, flow, lax.stop_gradient(tol), marks)
+    run, _, _, settled = _run(problem, flow, lax.stop_gradient(tol), marks)
 
     def judge(root: Matrix) -> tuple[Matrix, Array]:
         reading = flow.read(root)
@@ -98,9 +97,7 @@ def settle(heat: Heat, flow: Flow, tol: Any, max_steps: int) -> Schedule:
     root, gain = with_implicit_derivatives(judge, (run.root, run.reading.gain), problem.is_linear)
     gains = jnp.where(is_sound(run.root), gain, jnp.nan)[None]
     spread = jnp.where(is_sound(run.root), run.reading.spread, jnp.inf)
-    # The members' fit of a linear system is exact, so the review has tested the true loop.
-    tested = problem.is_linear and problem.risk is None
-    verdict = audit(problem, heat.survey, gains, spread, stable if tested else None)
+    verdict = audit(problem, heat.survey, gains, spread)
     status = first_failure(verdict.status, flag(~settled, Status.NOT_CONVERGED))
 
     first_calls = heat.survey.calls + flow.first_calls
@@ -148,13 +145,10 @@ def _run(problem: Problem, flow: Flow, tol: Any, marks: Array) -> _Review:
         run = lax.while_loop(moving, step, last.run)
         speed, rate = run.reading.speed, run.reading.rate
         # A residual that is small beside the fast modes can still leave a slow one far from rest.
-        error = row_sum_norm(_error(problem, run.reading))
-        close = error <= jnp.sqrt(tol)
+        close = row_sum_norm(_error(problem, run.reading)) <= jnp.sqrt(tol)
         stalled = speed >= last.speed
         target = jnp.minimum(last.target, speed / rate / 4)
-        return _Review(
-            run, target, speed, jnp.isfinite(error), close & ((speed <= tol * rate) | stalled)
-        )
+        return _Review(run, target, speed, close & ((speed <= tol * rate) | stalled))
 
     def unfinished(last: _Review) -> Array:
         return ~last.settled & can_move(last.run) & (last.speed > 0)
@@ -164,7 +158,7 @@ def _run(problem: Problem, flow: Flow, tol: Any, marks: Array) -> _Review:
     gains = jnp.zeros((len(marks), *reading.gain.shape), root.dtype)
     target, speed = jnp.asarray(tol, root.dtype), jnp.full((), jnp.inf, root.dtype)
     first = _Run(root, reading, jnp.ones_like(speed), zero, zero, gains)
-    start = _Review(first, target, speed, jnp.array(False), jnp.array(False))
+    start = _Review(first, target, speed, jnp.array(False))
     return lax.stop_gradient(lax.while_loop(unfinished, review, start))
 
 

@@ -62,11 +62,13 @@ def test_dual_enkf_failures_are_named(key):
         solve(DualEnKF(100), chain(2, terminal=0.0, horizon=1.0), key=key)
 
 
+@pytest.mark.heavy
 def test_an_infinite_horizon_does_not_need_a_definite_terminal(key):
     found = solve(DualEnKF(100), chain(2, terminal=0.0), key=key)
     assert_allclose(found.gain, solve(DualEnKF(100), chain(2), key=key).gain)
 
 
+@pytest.mark.heavy
 def test_a_duration_that_is_too_short_is_a_failure(key):
     slow = Problem.linear(-0.01, 0.01, 1.0, 1.0)
     with pytest.raises(jf.FilterError, match="NOT_CONVERGED"):

@@ -49,6 +49,7 @@ def test_risk_with_a_known_diffusion(method, risk, trace):
 
 
 @pytest.mark.parametrize("method", [Riccati(), ResidualDualEnKF()])
+@heavy
 def test_too_much_risk_warns_and_then_fails(method):
     with pytest.warns(UserWarning, match="indefinite"):
         found = solve(method, chain(2, diffusion=SIGMA, risk=2.0, **WEIGHTED))
