@@ -43,7 +43,7 @@ def survey(problem: Problem) -> Survey:
     steps, ranges, resolved = jax.vmap(lambda t: _climb(problem, t, lax.stop_gradient(sizes)))(
         times
     )
-    steps, ranges = steps.min(axis=0) * sizes, ranges.min(axis=0) * sizes
+    steps, ranges = lax.stop_gradient(steps.min(axis=0) * sizes), ranges.min(axis=0) * sizes
     calls += 2 * _RUNGS * len(sizes) * len(times)
     return Survey(differences(problem, 0, steps), steps, ranges, resolved.all(), calls)
 

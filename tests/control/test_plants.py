@@ -201,3 +201,12 @@ def test_slips_in_the_arguments_are_named():
         Problem(lambda t, x, u: u, 1, 1)
     with pytest.raises(ValueError, match=r"pair \(x, u\): its state must be \(2,\)"):
         Problem(lambda x, t, u: x, [1, 1], 1, equilibrium=[1.0, 0.0])
+
+
+@heavy
+def test_identifying_a_numpy_simulator_differentiates_in_the_cost():
+    def gain(q):
+        problem = Problem(jf.external(lambda x, t, u: u), q, 1)
+        return solve(IdentifyThenSolve(), problem).gain[0, 0]
+
+    assert_allclose(jax.grad(gain)(4.0), -0.25, rtol=1e-10)
