@@ -92,13 +92,19 @@ def test_the_comparison_config():
     output = run(CONFIGS / "policy_comparison.toml", settings=[*cheaper, "comparison.repeats=3"])
     results = stored("policy_comparison")
     calls = results["calls_to_gain_error"].sel(target=0.01).median("repeat")
-    assert calls.sel(method="Residual dual EnKF") < 300 < 1e5 < calls.sel(method="Two-point") < 2e6
+    assert (
+        calls.sel(controller="Residual dual EnKF")
+        < 300
+        < 1e5
+        < calls.sel(controller="Two-point")
+        < 2e6
+    )
     assert (results["status"] != 0).sum() == 3
-    assert np.isinf(calls.sel(method="One-point"))
+    assert np.isinf(calls.sel(controller="One-point"))
     assert "Gauss-Newton *" in output
     assert "Two-point *" not in output
     # Near the optimum the cost's error is of second order in the gain's.
-    last = results.sel(method="Dual EnKF, split").isel(repeat=0, checkpoint=-1)
+    last = results.sel(controller="Dual EnKF, split").isel(repeat=0, checkpoint=-1)
     assert 0.02 < last["cost_error"] / last["gain_error"] ** 2 < 1
 
 

@@ -37,7 +37,7 @@ def with_implicit_derivatives(judge: Callable[[Matrix], Pair], found: Pair, line
     def rule(output: Pair, arguments: Any, tangents: Any) -> Pair:
         (root, _), (_, floats, others) = output, arguments
 
-        def again(root: Matrix, floats: list[Array]) -> list[Array]:
+        def again(root: Matrix, floats: list[Any]) -> list[Array]:
             sources = iter(others), iter(floats)
             closed = core.ClosedJaxpr(traced.jaxpr, [next(sources[kind]) for kind in kinds])
             return core.jaxpr_as_fun(closed)(root)

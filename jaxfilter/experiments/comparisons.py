@@ -37,7 +37,7 @@ def compare_controllers(
     steps if it makes none.
 
     Returns:
-        Along `method` and `repeat`: `status`; with `checkpoint`, the curves `calls`, `seconds`,
+        Along `controller` and `repeat`: `status`; with `checkpoint`, the curves `calls`, `seconds`,
         `gain_error` and `cost_error`; with `target`, `calls_to_gain_error`, `seconds_to_gain_error`
         and the same for the cost, which are infinite if the run failed or never got there.
         `model_free` marks the methods that read no matrices or derivatives.
@@ -56,8 +56,8 @@ def compare_controllers(
     best = reference_solution(problem)
     least = control.cost(problem, best)
 
-    def trial(key: PRNGKeyArray, method: control.AbstractController) -> dict[str, Array]:
-        found = control.solve(method, problem, key=key)
+    def trial(key: PRNGKeyArray, controller: control.AbstractController) -> dict[str, Array]:
+        found = control.solve(controller, problem, key=key)
         gains, calls = found.history["gain"], found.history["simulator_calls"]
         steps = jnp.arange(1, len(gains) + 1, dtype=calls.dtype)
         curves = {
@@ -75,20 +75,20 @@ def compare_controllers(
                 outputs[f"{effort}_to_{measure}"] = spent.min(axis=1)
         return outputs
 
-    swept = sweep(trial, {"method": methods}, repeats=repeats, key=key, progress=progress)
+    swept = sweep(trial, {"controller": methods}, repeats=repeats, key=key, progress=progress)
     whole = np.array([_time(method, problem, key) for method in methods.values()])[:, None, None]
     # Every solve has a fixed cost, for its dispatch and checks, of about one direct solve.
     fixed = np.minimum(whole, _time(_reference_method(problem), problem, key))
     table = xr.Dataset(
-        coords={"method": swept["method"], "repeat": swept["repeat"], "target": levels}
+        coords={"controller": swept["controller"], "repeat": swept["repeat"], "target": levels}
     )
     for name, values in swept.items():
-        dims = ["method", "repeat", "target" if "_to_" in str(name) else "checkpoint"]
+        dims = ["controller", "repeat", "target" if "_to_" in str(name) else "checkpoint"]
         data = values.values
         if str(name).startswith("seconds"):
             data = np.where(np.isinf(data), data, fixed + (whole - fixed) * np.minimum(data, 1))
         table[name] = dims[: values.ndim], data
-    table["model_free"] = "method", [method.model_free for method in methods.values()]
+    table["model_free"] = "controller", [method.model_free for method in methods.values()]
     return table
 
 

@@ -111,7 +111,7 @@ class ComparisonJob:
 
 
 def _efforts(table: xr.Dataset, measure: str) -> str:
-    labels = np.char.add(table["method"].values, np.where(table["model_free"], "", " *"))
+    labels = np.char.add(table["controller"].values, np.where(table["model_free"], "", " *"))
     columns: dict[tuple[str, str], Any] = {
         ("", "failed"): (table["status"] != 0).sum("repeat").values
     }

@@ -77,8 +77,8 @@ def comparison(table: xr.Dataset) -> Figure:
     figure = Figure(figsize=(12, 8), layout="constrained")
     panels = figure.subplots(2, 2, sharex="col", sharey="row")
     floors = {"gain_error": 1e-5, "cost_error": 1e-9}
-    for index, label in enumerate(table["method"].values):
-        runs = table.isel(method=index)
+    for index, label in enumerate(table["controller"].values):
+        runs = table.isel(controller=index)
         failures, colour = int((runs["status"] != 0).sum()), f"C{index % 10}"
         name = _plain(label) + f" ({failures} of {runs.sizes['repeat']} failed)" * bool(failures)
         for row, (measure, floor) in zip(panels, floors.items(), strict=True):
