@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from ..numerics.linalg import sandwich
 from ..numerics.loops import checkpointed_scan
 from ..numerics.lyapunov import is_stable
-from ..numerics.riccati import RiccatiFlow, riccati_flow, solve_riccati
+from ..numerics.riccati import riccati_step, solve_riccati
 from ..numerics.trees import all_finite, as_count, cast, compiled, float_type
 from .closed_loop import as_feedback, as_policy
 from .local import Local, linearise
@@ -83,8 +83,7 @@ def _horizon_cost(problem: Problem, loops: tuple[Local, Array], h: Array | None)
     def step_back(value: Array, loop: tuple[Local, Array]) -> tuple[Array, Array]:
         local, gain = loop
         system = local.closed_loop(gain), -problem.aversion, problem.Q + sandwich(gain.T, problem.R)
-        flow = RiccatiFlow(*system) if h is None else riccati_flow(*system, h, may_escape)
-        earlier = flow(flow.bounded(value) if may_escape else value)
+        earlier = riccati_step(value, *system, h, may_escape)
         return earlier, jnp.sum(problem.intensity * (earlier + value)) / 2
 
     value, noise_rates = checkpointed_scan(step_back, problem.terminal, loops)

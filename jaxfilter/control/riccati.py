@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ..numerics.loops import checkpointed_scan
-from ..numerics.riccati import RiccatiFlow, riccati_flow, solve_riccati
+from ..numerics.riccati import riccati_step, solve_riccati
 from ..numerics.status import Status, first_failure, flag
 from ..numerics.trees import all_finite, as_count, concatenate, take
 from .audit import audit, relative_residual
@@ -123,8 +123,7 @@ def _integrate(problem: Problem, models: Local, h: Array | None) -> Float[Array,
 
     def step_back(value: Array, model: Local) -> tuple[Array, Array]:
         system = model.a, reach(problem, model.b), problem.Q
-        flow = RiccatiFlow(*system) if h is None else riccati_flow(*system, h, may_escape)
-        value = flow(flow.bounded(value) if may_escape else value)
+        value = riccati_step(value, *system, h, may_escape)
         return value, value
 
     _, values = checkpointed_scan(step_back, problem.terminal, take(models, slice(None, None, -1)))

@@ -79,6 +79,14 @@ def riccati_flow(
     return RiccatiFlow(*in_units(*repeat(double, doublings, MAX_DOUBLINGS, short), 1 / units))
 
 
+def riccati_step(
+    value: Matrix, a: Matrix, d: Matrix, q: Matrix, h: Float[Array, ""] | None, may_escape: bool
+) -> Matrix:
+    """P after a further time to go `h`, or after one discrete step if that is None."""
+    flow = RiccatiFlow(a, d, q) if h is None else riccati_flow(a, d, q, h, may_escape)
+    return flow(flow.bounded(value) if may_escape else value)
+
+
 def solve_riccati(a: Matrix, d: Matrix, q: Matrix, discrete: bool = False) -> Matrix:
     """The stabilising solution of the algebraic equation, or NaN if there is none."""
 
