@@ -2,6 +2,17 @@
 
 from .base import AbstractDistribution, Draw
 from .gaussian import Gaussian
-from .weighted import Categorical, GridDensity, Particles
+from .grid import GridDensity
+from .tilted import LogCosh, TiltedGaussian
+from .weighted import Categorical, Particles
 
-__all__ = ["AbstractDistribution", "Categorical", "Draw", "Gaussian", "GridDensity", "Particles"]
+__all__ = [
+    "AbstractDistribution",
+    "Categorical",
+    "Draw",
+    "Gaussian",
+    "GridDensity",
+    "LogCosh",
+    "Particles",
+    "TiltedGaussian",
+]

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ..numerics.linalg import matmul, short_sum
+from ..numerics.quadrature import gauss_hermite
 from ..numerics.status import Status, flag
 from ..numerics.trees import as_count, as_float
 from .base import AbstractDistribution, Draw
@@ -97,7 +98,10 @@ class Gaussian(AbstractDistribution):
 
         def expect_one(law: Gaussian) -> Any:
             root = densify(law.covariance.root(), len(law.mean))
-            nodes, weights = (jnp.asarray(a, root.dtype) for a in _rule(root.shape[1], order))
+            size = root.shape[1]
+            usual = min(32, int(1e5 ** (1 / size) + 1e-9)) if size <= 10 else None
+            rule = gauss_hermite(size, usual if order is None else order)
+            nodes, weights = (jnp.asarray(part, root.dtype) for part in rule)
             values = jax.vmap(f)(law.mean[None, :] + matmul(nodes, root.T))
             return jax.tree.map(lambda v: jnp.tensordot(weights, v, 1, precision="highest"), values)
 
@@ -108,25 +112,3 @@ class Gaussian(AbstractDistribution):
 
     def status(self) -> Int[Array, ""]:
         return flag(~self.covariance.is_valid(), Status.INVALID_COVARIANCE)
-
-
-_MAX_NODE_ENTRIES = 10**8
-
-
-def _rule(size: int, order: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """Nodes and weights for the standard normal law in `size` dimensions."""
-    product = order is not None or size <= 10
-    order = min(32, int(1e5 ** (1 / size) + 1e-9)) if order is None else as_count(order, "order")
-    if size * (order**size if product else 2 * size**2) > _MAX_NODE_ENTRIES:
-        raise ValueError(
-            f"Quadrature in {size} dimensions needs too many nodes: average `f` over `sample`."
-        )
-    if product:
-        nodes, weights = np.polynomial.hermite_e.hermegauss(order)
-        index = np.indices((order,) * size).reshape(size, -1).T
-        return nodes[index], (weights / weights.sum())[index].prod(axis=1)
-    axes = np.sqrt(3) * np.eye(size)
-    i, j = np.triu_indices(size, 1)
-    half = np.vstack([axes, axes[i] + axes[j], axes[i] - axes[j]])
-    weights = np.r_[np.full(size, (4 - size) / 18), np.full(2 * len(i), 1 / 36)]
-    return np.vstack([np.zeros(size), half, -half]), np.r_[1 - 2 * weights.sum(), weights, weights]

@@ -1,7 +1,6 @@
 """Laws held as weights on finitely many points."""
 
 import abc
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -177,57 +176,3 @@ class Categorical(AbstractWeighted):
 
     def _states(self) -> Int[Array, " k"]:
         return jnp.arange(self.probs.shape[-1], dtype=jnp.int32)
-
-
-class GridDensity(AbstractWeighted):
-    """A density on a rectangular grid, integrated by the trapezoid rule.
-
-    Args:
-        axes: Increasing coordinates: one vector, or a tuple with a vector for each component.
-        density: The values at the nodes, in any normalisation, with an axis for each component.
-    """
-
-    axes: tuple[Float[Array, "..."], ...]
-    density: Float[Array, "..."]
-
-    def __init__(self, axes: Any, density: Any) -> None:
-        self.density = as_float(density, "density")
-        several = isinstance(axes, tuple | list) and jnp.asarray(axes[0]).ndim > 0
-        self.axes = tuple(as_float(axis, "axes") for axis in (axes if several else [axes]))
-        shapes = [axis.shape for axis in self.axes]
-        if shapes != [(size,) for size in self.density.shape] or min(self.density.shape) < 2:
-            raise ValueError(
-                f"`density` needs one value per node, and each axis two nodes or more; got axes "
-                f"of shapes {shapes} and a density of shape {self.density.shape}."
-            )
-
-    @property
-    def angles(self) -> tuple[int, ...]:
-        return ()
-
-    @property
-    def weights(self) -> Float[Array, "*batch n"]:
-        widths = self._mesh([jnp.diff(_cell_edges(axis)) for axis in self.axes])
-        volumes = functools.reduce(jnp.multiply, jnp.unstack(widths, axis=-1))
-        masses = self.density.reshape(volumes.shape) * volumes
-        return masses / masses.sum(-1, keepdims=True)
-
-    @property
-    def _vectors(self) -> Float[Array, "*batch n d"]:
-        return self._mesh(list(self.axes))
-
-    def _mesh(self, values: list[Array]) -> Float[Array, "*batch n d"]:
-        index = jnp.indices([axis.shape[-1] for axis in self.axes]).reshape(len(values), -1)
-        return jnp.stack([v[..., i] for v, i in zip(values, index, strict=True)], axis=-1)
-
-    def _pick(self, key: PRNGKeyArray, indices: Int[Array, " n"]) -> Draw:
-        edges = [_cell_edges(axis) for axis in self.axes]
-        low = self._mesh([edge[:-1] for edge in edges])[indices]
-        high = self._mesh([edge[1:] for edge in edges])[indices]
-        points = low + (high - low) * jax.random.uniform(key, low.shape, low.dtype)
-        return Draw(points, super()._pick(key, indices).score)
-
-
-def _cell_edges(axis: Float[Array, "*batch n"]) -> Float[Array, "*batch n+1"]:
-    middles = (axis[..., 1:] + axis[..., :-1]) / 2
-    return jnp.concatenate([axis[..., :1], middles, axis[..., -1:]], axis=-1)

@@ -49,6 +49,11 @@ class AbstractFilter(eqx.Module):
     when the caller gave none.
     """
 
+    @property
+    def follows_paths(self) -> bool:
+        """Whether it takes in `Increments` along each gap, or only at the end."""
+        return False
+
     @abc.abstractmethod
     def init(self, model: Model, key: Key = None) -> Any:
         """The carry that stands for the prior."""
@@ -77,6 +82,10 @@ class AbstractFilter(eqx.Module):
     def prepare(self, model: Model) -> Model:
         """Work done once per call. The other methods receive what it returns."""
         return model
+
+    def for_rows(self, model: Model, rows: Row) -> "AbstractFilter":
+        """The method, holding whatever a call's rows can share. It must change no result."""
+        return self
 
     def run(
         self, model: Model, carry: Any, rows: Row, keys: Keys | None, record: Recorder

@@ -37,8 +37,7 @@ def read_data(
     # Methods take their precision from the model, so one without parameters gets the default.
     has_parameters = any(map(is_float, jax.tree.leaves(model)))
     dtype = float_type(model, inputs, () if simulated else ys) if has_parameters else float_type()
-    increments = isinstance(model.observation, Increments)
-    timeline, longest = read_times(len(ys), ts, t0, resumed, increments, dtype)
+    timeline, longest = read_times(len(ys), ts, t0, resumed, model.observation.accrues, dtype)
     rounded = ys if ys.dtype == dtype else ys.astype(dtype)
     knows_noise = isinstance(model.observation, AbstractGaussianObservation)
     coarse = not knows_noise and rounded is not ys and _loses_variation(ys, rounded)
@@ -59,7 +58,8 @@ def build_rows(model: Model, data: Data) -> tuple[Model, Row, Int[Array, " time"
     valid = (gaps >= 0) & jnp.isfinite(gaps) & jnp.isfinite(ts)
     transition = data.timeline.start is not None or jnp.arange(length) > 0
     inputs = cast(data.inputs, dtype)
-    rows = Row(data.ys, previous, ts, jnp.where(valid, gaps, 0), inputs, transition)
+    regular = model.uses_gaps and data.timeline.regular(gaps)
+    rows = Row(data.ys, previous, ts, jnp.where(valid, gaps, 0), inputs, transition, regular)
     status = first_failure(
         flag(~valid, Status.INVALID_TIME),
         flag(isinstance(model.observation, Increments) and gaps == 0, Status.EMPTY_INTERVAL),

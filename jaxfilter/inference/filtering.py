@@ -122,7 +122,9 @@ def _begin(
     """The job, the state before the first row but at the last row's time, and the rows."""
     model, rows, codes, end = build_rows(model, data)
     method = cast(method, rows.y.dtype)
-    job = _Job(method, model, method.prepare(model), save)
+    prepared = method.prepare(model)
+    method = method.for_rows(prepared, rows)
+    job = _Job(method, model, prepared, save)
     if state is not None:
         _check_resumable(job, state)
         return job, eqx.tree_at(lambda state: state.time, state, end), rows, codes

@@ -1,11 +1,9 @@
 """The likelihood of increments against pure noise."""
 
 import equinox as eqx
-import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..distributions.gaussian import log_density
 from ..models import Increments, Model, Row
 from .results import Result
 
@@ -29,8 +27,7 @@ def ratio_terms(model: Model, rows: Row, terms: Float[Array, " time"]) -> dict[s
         return {}
 
     def under_noise(row: Row) -> Array:
-        whitener = observation.noise_at(row, len(row.y)).whitener(row.observed)
-        whitened = whitener(jnp.where(row.observed, row.y, 0))
-        return log_density(whitened, whitener.log_det, row.observed.sum().astype(row.y.dtype))
+        misfit = observation.misfit(row)
+        return misfit.log_density(misfit.of_noise)
 
     return {_NAME: terms - lax.map(under_noise, eqx.filter(rows, eqx.is_array))}

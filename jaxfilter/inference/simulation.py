@@ -44,17 +44,22 @@ def simulate(
         >>> xs.shape, ys.shape
         ((100, 40), (100, 40))
     """
-    if ts is None and np.ndim(length) > 0:
-        length, ts = None, length
-    if length is None:
-        if ts is None or np.ndim(ts) != 1:
-            raise TypeError("`simulate` needs a length, or a vector of times `ts`.")
-        length = len(ts)
-    length = as_count(length, "length")
+    length, ts = read_length(length, ts, "simulate")
     xs, ys, status, row = _simulate(*read_data(model, Unobserved(length), ts, t0, inputs), key)
     if throw:
         raise_if_failed(status, row)
     return xs, ys
+
+
+def read_length(length: Any, ts: Any, user: str) -> tuple[int, Any]:
+    """The number of rows and their times, where `length` may be either."""
+    if ts is None and np.ndim(length) > 0:
+        length, ts = None, length
+    if length is None:
+        if ts is None or np.ndim(ts) != 1:
+            raise TypeError(f"`{user}` needs a length, or a vector of times `ts`.")
+        length = len(ts)
+    return as_count(length, "length"), ts
 
 
 @compiled

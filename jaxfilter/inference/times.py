@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Real
+from jaxtyping import Array, Bool, Float, Real
 
 from ..numerics.trees import is_traced
+
+_GAP_SAMPLE = 31
 
 
 class Instant(eqx.Module):
@@ -33,6 +35,7 @@ class Timeline(NamedTuple):
         gaps: The gaps between rows; None if they are traced or one apart.
         last: The time of the last row; None if `ts` is.
         blurred: Whether the times came in float32, which has already rounded their gaps away.
+        rounding: How far the times' own precision leaves equal gaps apart; negative if traced.
     """
 
     start: Instant | None
@@ -42,6 +45,14 @@ class Timeline(NamedTuple):
     gaps: Any
     last: Instant | None
     blurred: Any
+    rounding: Any
+
+    def regular(self, gaps: Float[Array, " time"]) -> Bool[Array, " time"]:
+        """Which gaps are the usual one, taken as the median of a few that are spread evenly."""
+        sample = gaps[::-1][:: -(-len(gaps) // _GAP_SAMPLE)]
+        usual = jnp.sort(sample)[len(sample) // 2]
+        slack = jnp.minimum(self.rounding + jnp.finfo(gaps.dtype).eps * usual, 1e-3 * usual)
+        return (jnp.abs(gaps - usual) <= slack) & (self.rounding >= 0)
 
     def expand(self, length: int, dtype: Any) -> "Clock":
         origin, first = self.start or self.first, self.first or self.start
@@ -86,7 +97,8 @@ def read_times(
 ) -> tuple[Timeline, float | None]:
     """The timeline, and its longest gap unless that is traced."""
     if ts is None and resumed is not None:
-        return Timeline(resumed, None, None, np.ones((), dtype), None, None, np.False_), 1.0
+        gap, rounding = np.ones((), dtype), np.zeros((), dtype)
+        return Timeline(resumed, None, None, gap, None, None, np.False_, rounding), 1.0
     times = _Times.read([int(increments)] if ts is None else ts, "ts", dtype)
     if ts is not None and times.values.shape != (length,):
         raise ValueError(
@@ -124,6 +136,7 @@ def read_times(
         None if ts is None or gaps is None else gaps.astype(dtype),
         None if ts is None else times.instant(-1),
         times.blurred,
+        np.asarray(-1 if longest is None else times.rounding, dtype),
     )
     return timeline, longest
 
@@ -136,22 +149,26 @@ class _Times(NamedTuple):
     unit: Fraction
     dated: bool
     blurred: Any
+    rounding: float
     dtype: Any
 
     @classmethod
     def read(cls, times: Any, name: str, dtype: Any) -> "_Times":
         if is_traced(times):
             values = jnp.asarray(times)
-            return cls(values, None, Fraction(1), False, _is_blurred(values, jnp), dtype)
+            return cls(values, None, Fraction(1), False, _is_blurred(values, jnp), 0.0, dtype)
         ticks, unit = _as_numbers_or_dates(times, name), Fraction(1)
         dated, blurred = ticks.dtype.kind == "M", _is_blurred(ticks, np)
+        rounding = 0.0
+        if ticks.dtype.kind == "f" and ticks.size:
+            rounding = 2 * float(np.spacing(np.abs(ticks.ravel()[[0, -1]]).max()))
         if ticks.dtype.kind in "Mm":
             ticks, unit = _count_ticks(ticks)
         ticks = ticks.astype(np.float64 if ticks.dtype.kind == "f" else np.int64)
         whole = jax.dtypes.canonicalize_dtype(int)
         fits = ticks.dtype.kind == "i" and np.abs(ticks).max(initial=0) < np.iinfo(whole).max // 2
         values = ticks.astype(whole) if fits and unit == 1 else (ticks * float(unit)).astype(dtype)
-        return cls(values, ticks, unit, dated, blurred, dtype)
+        return cls(values, ticks, unit, dated, blurred, rounding, dtype)
 
     def gaps(self) -> np.ndarray | None:
         with np.errstate(invalid="ignore"):

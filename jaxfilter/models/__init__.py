@@ -3,6 +3,7 @@
 from .chains import JumpProcess, MarkovChain
 from .dynamics import AbstractDynamics, NonlinearDynamics, SampledDynamics
 from .external import external
+from .generators import carre_du_champ, generator
 from .linear import LinearDynamics, LinearSDE
 from .model import Model
 from .observations import (
@@ -31,5 +32,7 @@ __all__ = [
     "NonlinearObservation",
     "Row",
     "SampledDynamics",
+    "carre_du_champ",
     "external",
+    "generator",
 ]

@@ -15,6 +15,7 @@ from ..numerics.integrators import exponential
 from ..numerics.linalg import diagonal
 from ..numerics.status import Status, flag
 from .coefficients import Coefficient, as_coefficient, value_at
+from .continuous import AbstractContinuousDynamics, steps_at_rate
 from .dynamics import AbstractDynamics, departure
 from .row import Row
 
@@ -92,7 +93,7 @@ class MarkovChain(AbstractChain):
         return matrix
 
 
-class JumpProcess(AbstractChain):
+class JumpProcess(AbstractChain, AbstractContinuousDynamics):
     """A finite chain in continuous time, discretised exactly over each gap.
 
     Args:
@@ -108,6 +109,11 @@ class JumpProcess(AbstractChain):
     @property
     def coefficient(self) -> Coefficient:
         return self.rate_matrix
+
+    def count_steps(self, row: Row) -> Int[Array, ""]:
+        matrix = self.matrix_at(row)
+        assert matrix is not None
+        return steps_at_rate(jnp.abs(diagonal(matrix)).max(), row)
 
     def _is_valid(self, matrix: Float[Array, "k k"]) -> Bool[Array, ""]:
         # The chain that is offered a jump at twice each state's rate has these probabilities.

@@ -8,9 +8,10 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray, Shaped
+from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
 from ..distributions import Draw
+from ..distributions.covariance import AbstractCovariance
 from ..distributions.sampled import draw_each
 from ..numerics.angles import as_angles, wrap
 from ..numerics.random import split
@@ -73,16 +74,24 @@ class NonlinearDynamics(AbstractDynamics):
     def cov(self) -> Any:
         return None if self.noise is None else dense_noise(self.noise)
 
-    def propagate(self, key: PRNGKeyArray, points: Shaped[Array, "n ..."], row: Row) -> Draw:
-        def move(x: Array) -> Array:
-            name = "NonlinearDynamics' `fn`"
-            return evaluate(self.fn, name, x.shape, x.dtype, x, row.t_prev, row.u)
+    def law_from(
+        self, x: Float[Array, " d"], row: Row
+    ) -> tuple[Float[Array, " d"], AbstractCovariance]:
+        """The mean and covariance of the state that follows `x`."""
+        return self._move(x, row), self._noise_at(row, len(x))
 
-        moved = jax.vmap(move)(points)
+    def propagate(self, key: PRNGKeyArray, points: Shaped[Array, "n ..."], row: Row) -> Draw:
+        moved = jax.vmap(lambda x: self._move(x, row))(points)
         if self.noise is not None:
-            noise = noise_at(self.noise, "dynamics.cov", points.shape[1], departure(row))
-            moved = moved + noise.noise(key, len(points))
+            moved = moved + self._noise_at(row, points.shape[1]).noise(key, len(points))
         return Draw(wrap(moved, self.angles))
+
+    def _move(self, x: Array, row: Row) -> Array:
+        return evaluate(self.fn, "NonlinearDynamics' `fn`", x.shape, x.dtype, x, row.t_prev, row.u)
+
+    def _noise_at(self, row: Row, size: int) -> AbstractCovariance:
+        noise = as_noise(0.0) if self.noise is None else self.noise
+        return noise_at(noise, "dynamics.cov", size, departure(row))
 
     def status(self, row: Row | None = None) -> Int[Array, ""]:
         return noise_status(self.noise, row and departure(row))

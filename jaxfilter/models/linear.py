@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
 from ..distributions import Draw
-from ..distributions.covariance import AbstractCovariance, Factored, apply, as_covariance, densify
+from ..distributions.covariance import AbstractCovariance, apply, as_covariance, densify
 from ..numerics.angles import as_angles, wrap
 from ..numerics.integrators import linear_flow
-from ..numerics.linalg import identity_like
+from ..numerics.linalg import identity_like, matmul, row_sum_norm
 from .coefficients import (
     AbstractAffine,
     Coefficient,
@@ -25,6 +26,7 @@ from .coefficients import (
     noise_status,
     value_at,
 )
+from .continuous import AbstractDiffusion, steps_at_rate
 from .dynamics import AbstractDynamics, departure
 from .row import Row
 
@@ -41,6 +43,13 @@ class AbstractLinearDynamics(AbstractDynamics, AbstractAffine):
     @abc.abstractmethod
     def transition(self, row: Row, size: int) -> Transition:
         """The move into `row`, for a state of `size` components."""
+
+    def law_from(
+        self, x: Float[Array, " d"], row: Row
+    ) -> tuple[Float[Array, " d"], AbstractCovariance]:
+        """The mean and covariance of the state that follows `x`."""
+        matrix, shift, noise = self.transition(row, len(x))
+        return apply(matrix, x) + shift, noise
 
     def propagate(self, key: PRNGKeyArray, points: Shaped[Array, "n ..."], row: Row) -> Draw:
         matrix, shift, noise = self.transition(row, points.shape[1])
@@ -92,7 +101,7 @@ class LinearDynamics(AbstractLinearDynamics):
         return noise_status(self.noise, row and departure(row))
 
 
-class LinearSDE(AbstractLinearDynamics):
+class LinearSDE(AbstractLinearDynamics, AbstractDiffusion):
     """dX = (A X + B u + b) dt + G dW, discretised exactly over each gap.
 
     A coefficient may be a function of `(t, u)`. It then keeps, over each gap, its value at the
@@ -129,8 +138,21 @@ class LinearSDE(AbstractLinearDynamics):
 
     def transition(self, row: Row, size: int) -> Transition:
         matrix, forcing = self.affine_at(size, size, departure(row))
-        diffusion = value_at(self.diffusion, "diffusion", departure(row))
-        check_matrix(diffusion, "LinearSDE's `diffusion`", size, None)
-        intensity = Factored(densify(diffusion, size)).dense()
+        intensity = self.intensity_at(forcing, row.t_prev, row)
         change, shift, cov = linear_flow(densify(matrix, size), forcing, intensity, row.dt)
         return Transition(identity_like(change) + change, shift, as_covariance(cov, "cov"))
+
+    def drift_at(self, x: Float[Array, " d"], t: Array, row: Row) -> Float[Array, " d"]:
+        matrix, forcing = self.affine_at(len(x), len(x), departure(row))
+        return apply(matrix, x) + forcing
+
+    def diffusion_at(self, x: Float[Array, " d"], t: Array, row: Row) -> Float[Array, "..."]:
+        diffusion = value_at(self.diffusion, "diffusion", departure(row))
+        check_matrix(diffusion, "LinearSDE's `diffusion`", len(x), None)
+        return diffusion
+
+    def count_steps(self, row: Row) -> Int[Array, ""]:
+        # The square bounds the rates as A does, but depends far less on the units.
+        matrix = lax.stop_gradient(value_at(self.matrix, "matrix", departure(row)))
+        square = row_sum_norm(matmul(matrix, matrix)) if matrix.ndim == 2 else (matrix**2).max()
+        return steps_at_rate(square**0.5, row)

@@ -13,13 +13,13 @@ from ..distributions.sampled import Sampled
 from ..numerics.angles import wrap
 from ..numerics.status import first_failure
 from ..numerics.trees import float_type
-from .chains import AbstractChain, JumpProcess
+from .chains import AbstractChain
 from .coefficients import check_matrix
+from .continuous import AbstractContinuousDynamics
 from .dynamics import AbstractDynamics, SampledDynamics
-from .linear import AbstractLinearDynamics, LinearSDE
-from .observations import AbstractObservation, Increments, LinearObservation, is_linear
+from .linear import AbstractLinearDynamics
+from .observations import AbstractObservation, LinearObservation, is_linear
 from .row import Row
-from .sde import SDE
 
 
 class Model(eqx.Module):
@@ -65,10 +65,21 @@ class Model(eqx.Module):
         return self.prior.probs.shape[-1] if isinstance(self.prior, Categorical) else None
 
     @property
+    def size(self) -> int:
+        """The number of components of the state."""
+        if isinstance(self.prior, AbstractDistribution):
+            return self.prior.size
+        return jax.eval_shape(lambda: self.prior.sample(jax.random.key(0))).size
+
+    @property
     def uses_gaps(self) -> bool:
         """Whether the time between rows matters, or each row is simply one step."""
-        continuous = isinstance(self.dynamics, LinearSDE | SDE | JumpProcess)
-        return continuous or isinstance(self.observation, Increments)
+        return isinstance(self.dynamics, AbstractContinuousDynamics) or self.observation.accrues
+
+    @property
+    def is_observed_continuously(self) -> bool:
+        """Whether evidence builds up while the state moves, not only at the rows' times."""
+        return isinstance(self.dynamics, AbstractContinuousDynamics) and self.observation.accrues
 
     @property
     def is_diffuse(self) -> bool:

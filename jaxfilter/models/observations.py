@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,13 +11,13 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
 from ..distributions import Draw
-from ..distributions.covariance import AbstractCovariance, apply
+from ..distributions.covariance import AbstractCovariance, Whitener, apply
 from ..distributions.gaussian import log_density
 from ..distributions.sampled import draw_each
 from ..numerics.angles import as_angles, wrap
 from ..numerics.loops import any_in_batch
 from ..numerics.random import split
-from ..numerics.status import Status
+from ..numerics.status import Status, flag
 from ..numerics.trees import as_function, is_float
 from .coefficients import (
     AbstractAffine,
@@ -50,6 +50,15 @@ class AbstractObservation(eqx.Module):
         """Whether the constant parameters are valid, and given a row, those that vary."""
         return jnp.int32(Status.OK)
 
+    @property
+    def accrues(self) -> bool:
+        """Whether a row speaks of its whole gap. `log_likelihoods` is then a rate times the gap."""
+        return False
+
+    def density_status(self, row: Row) -> Int[Array, ""]:
+        """Whether the observation has a density at a known state."""
+        return jnp.int32(Status.OK)
+
 
 def arrival(row: Row) -> Context:
     """The context of the observation in `row`."""
@@ -77,20 +86,41 @@ class AbstractGaussianObservation(AbstractObservation):
         """y less `expected`: the short way round for angles, and zero where y is missing."""
         return wrap(jnp.where(row.observed, row.y - expected, 0), self.angles)
 
+    def misfit(self, row: Row) -> "Misfit":
+        return Misfit(self, row, self.noise_at(row, len(row.y)).whitener(row.observed))
+
     def log_likelihoods(self, points: Shaped[Array, "n ..."], row: Row) -> Float[Array, " n"]:
-        whitener = self.noise_at(row, len(row.y)).whitener(row.observed)
-        size = row.observed.sum().astype(row.y.dtype)
+        misfit = self.misfit(row)
+        return jax.vmap(lambda x: misfit.log_density(misfit(x)))(points)
 
-        def at(x: Array) -> Array:
-            residual = self.residual(self.expected(x, row), row)
-            return log_density(whitener(residual), whitener.log_det, size)
-
-        return jax.vmap(at)(points)
+    def density_status(self, row: Row) -> Int[Array, ""]:
+        return flag(~jnp.isfinite(self.misfit(row).whitener.log_det), Status.SINGULAR_OBSERVATION)
 
     def draw(self, key: PRNGKeyArray, points: Shaped[Array, "n ..."], row: Row) -> Draw:
         means = jax.vmap(lambda x: self.expected(x, row))(points)
         noise = self.noise_at(row, means.shape[1]).noise(key, len(means))
         return Draw(wrap(means + noise, self.angles))
+
+
+class Misfit(NamedTuple):
+    """A row's residual as a function of the state, in units that make its noise white."""
+
+    observation: AbstractGaussianObservation
+    row: Row
+    whitener: Whitener
+
+    def __call__(self, x: Shaped[Array, "..."]) -> Float[Array, " m"]:
+        expected = self.observation.expected(x, self.row)
+        return self.whitener(self.observation.residual(expected, self.row))
+
+    @property
+    def of_noise(self) -> Float[Array, " m"]:
+        """The misfit if the row were noise alone."""
+        return self.whitener(jnp.where(self.row.observed, self.row.y, 0))
+
+    def log_density(self, misfit: Float[Array, " k"]) -> Float[Array, ""]:
+        size = self.row.observed.sum().astype(misfit.dtype)
+        return log_density(misfit, self.whitener.log_det, size)
 
 
 class LinearObservation(AbstractGaussianObservation, AbstractAffine):
@@ -185,8 +215,8 @@ class NonlinearObservation(AbstractGaussianObservation):
 class Increments(AbstractGaussianObservation):
     """dZ = h(X) dt + R^½ dW, observed as the change in Z over each gap.
 
-    Discrete-time methods take the change to have mean h(x) Δt, at the state that ends the gap,
-    and covariance R Δt.
+    Continuous-time methods join the samples of Z by straight lines. The others take the change to
+    have mean h(x) Δt, at the state that ends the gap, and covariance R Δt.
 
     Args:
         observation: A `LinearObservation` or `NonlinearObservation`, which gives h and R.
@@ -207,6 +237,10 @@ class Increments(AbstractGaussianObservation):
     @property
     def angles(self) -> tuple[int, ...]:
         return ()
+
+    @property
+    def accrues(self) -> bool:
+        return True
 
     def expected(self, x: Shaped[Array, "..."], row: Row) -> Float[Array, " m"]:
         return row.dt * self.observation.expected(x, row)

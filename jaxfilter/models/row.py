@@ -19,6 +19,7 @@ class Row(eqx.Module):
         dt: The gap, where it is known more exactly than `t - t_prev`.
         u: The input.
         transition: Whether a transition precedes the observation.
+        regular: Whether the gap is, up to rounding, the usual one among the call's rows.
     """
 
     y: Float[Array, "*batch m"]
@@ -27,6 +28,7 @@ class Row(eqx.Module):
     dt: Float[Array, "*batch"]
     u: Any
     transition: bool | Bool[Array, "*batch"]
+    regular: bool | Bool[Array, "*batch"]
 
     def __init__(
         self,
@@ -36,6 +38,7 @@ class Row(eqx.Module):
         dt: Any = None,
         u: Any = None,
         transition: Any = True,
+        regular: Any = False,
     ) -> None:
         self.y = jnp.atleast_1d(as_float(y, "y"))
         self.t_prev = jnp.asarray(t_prev)
@@ -43,7 +46,12 @@ class Row(eqx.Module):
         self.dt = jnp.asarray(t - t_prev if dt is None else dt, self.y.dtype)
         self.u = u
         self.transition = transition
+        self.regular = regular
 
     @property
     def observed(self) -> Bool[Array, "*batch m"]:
         return ~jnp.isnan(self.y)
+
+    def at(self, t: Array) -> "Row":
+        """The same row, with its observation read at a time within the gap."""
+        return Row(self.y, self.t_prev, t, self.dt, self.u, self.transition, self.regular)

@@ -7,28 +7,23 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
 from ..distributions import Draw
-from ..distributions.covariance import apply
 from ..numerics.angles import as_angles, wrap
 from ..numerics.integrators import heun, runge_kutta
 from ..numerics.linalg import safe_sqrt
-from ..numerics.loops import repeat
-from ..numerics.random import normal
 from ..numerics.status import Status, flag, poison
-from ..numerics.trees import as_count, as_float, as_function, as_length, is_traced
+from ..numerics.trees import as_count, as_float, as_function, as_length
 from .coefficients import Coefficient, as_optional, check_matrix, evaluate
-from .dynamics import AbstractDynamics
+from .continuous import SLACK, STEP_LIMIT, AbstractDiffusion, Carry, Span, whole_steps
 from .row import Row
 
-# A gap that rounding has left just above a multiple of dt takes no extra step.
-_SHRINK, _SLACK = 1 - 1e-6, 1e-3
-_STEP_LIMIT = 2**30
+# The bound on the steps of one that is called by hand, outside the driver.
+_UNBOUNDED = 2**20
 
 
-class SDE(AbstractDynamics):
+class SDE(AbstractDiffusion):
     """The Itô equation dX = drift(X, t, u) dt + G dW, or without G an ODE.
 
     A gap is covered in ⌈gap / dt⌉ equal steps: classical Runge-Kutta for an ODE, and stochastic
@@ -71,8 +66,8 @@ class SDE(AbstractDynamics):
                 "The times are traced, so SDE cannot count its steps. Give it `max_steps`, at "
                 "least the longest gap divided by `dt`, or pass concrete `ts`."
             )
-        needed = max(math.ceil(longest / self.dt - _SLACK / 2), 1)
-        if needed > _STEP_LIMIT:
+        needed = max(math.ceil(longest / self.dt - SLACK / 2), 1)
+        if needed > STEP_LIMIT:
             raise ValueError(
                 f"A gap of {longest:g} needs over 2³⁰ steps of dt={self.dt:g}. Check the unit of "
                 "`ts`, and `t0`."
@@ -81,58 +76,50 @@ class SDE(AbstractDynamics):
         bound = 4 ** math.ceil(math.log2(needed) / 2)
         return SDE(self.drift, self.diffusion, dt=self.dt, max_steps=bound, angles=self.angles)
 
+    @property
+    def step_bound(self) -> int:
+        return self.max_steps or _UNBOUNDED
+
+    def count_steps(self, row: Row) -> Int[Array, ""]:
+        return whole_steps(row.dt / self.dt)
+
+    def drift_at(self, x: Float[Array, " d"], t: Array, row: Row) -> Float[Array, " d"]:
+        return evaluate(self.drift, "SDE's `drift`", x.shape, x.dtype, x, t, row.u)
+
+    def diffusion_at(self, x: Float[Array, " d"], t: Array, row: Row) -> Float[Array, "..."]:
+        value = self.diffusion(x, t, row.u) if callable(self.diffusion) else self.diffusion
+        matrix = as_float(0.0 if value is None else value, "diffusion").astype(x.dtype)
+        check_matrix(matrix, "SDE's `diffusion`", len(x), None)
+        return matrix
+
     def propagate(self, key: PRNGKeyArray, points: Shaped[Array, "n ..."], row: Row) -> Draw:
-        if self.max_steps is None:
-            gap = None if is_traced(row.dt) else float(row.dt)
-            return self.for_gaps(gap).propagate(key, points, row)
-        count = self._count(row)
-        h = row.dt / count.astype(row.dt.dtype)
-
         # Steps add up apart from the start, which would round small ones away.
-        def field(offsets: Array, t: Array) -> Array:
-            def drift(x: Array) -> Array:
-                return evaluate(self.drift, "SDE's `drift`", x.shape, x.dtype, x, t, row.u)
+        def step(span: Span, offsets: Array) -> Array:
+            return self._step(jax.random.fold_in(key, span.index), points, offsets, row, span)
 
-            return jax.vmap(drift)(points + offsets)
+        return Draw(wrap(points + self.cover(row, step, jnp.zeros_like(points)), self.angles))
 
-        def step(index: Array, offsets: Array) -> Array:
-            t = row.t_prev.astype(h.dtype) + index.astype(h.dtype) * h
-            if self.diffusion is None:
-                return runge_kutta(field, offsets, t, h)
-            kick = self._kick(
-                self.diffusion, jax.random.fold_in(key, index), points + offsets, t, row.u
-            )
-            return heun(field, offsets, t, h, safe_sqrt(h) * kick)
+    def cross(
+        self, key: PRNGKeyArray, points: Shaped[Array, "n ..."], row: Row, span: Span
+    ) -> Draw:
+        offsets = self._step(key, points, jnp.zeros_like(points), row, span)
+        return Draw(wrap(points + offsets, self.angles))
 
-        offsets = jnp.zeros_like(points)
-        if self.max_steps == 1:
-            offsets = step(jnp.int32(0), offsets)
-        else:
-            offsets = repeat(step, jnp.minimum(count, self.max_steps), self.max_steps, offsets)
-        return Draw(poison(wrap(points + offsets, self.angles), count > self.max_steps))
+    def cover(self, row: Row, body: Callable[[Span, Carry], Carry], carry: Carry) -> Carry:
+        return poison(super().cover(row, body, carry), self.count_steps(row) > self.step_bound)
 
     def status(self, row: Row | None = None) -> Int[Array, ""]:
-        if row is None or self.max_steps is None:
+        if row is None:
             return super().status(row)
-        return flag(self._count(row) > self.max_steps, Status.TOO_MANY_STEPS)
+        return flag(self.count_steps(row) > self.step_bound, Status.TOO_MANY_STEPS)
 
-    def _count(self, row: Row) -> Int[Array, ""]:
-        ratio = lax.stop_gradient(row.dt) / self.dt
-        return jnp.clip(jnp.ceil(ratio * _SHRINK - _SLACK), 1, 1.5 * _STEP_LIMIT).astype(jnp.int32)
+    def _step(
+        self, key: PRNGKeyArray, points: Array, offsets: Array, row: Row, span: Span
+    ) -> Array:
+        def field(offsets: Array, t: Array) -> Array:
+            return jax.vmap(lambda x: self.drift_at(x, t, row))(points + offsets)
 
-    @staticmethod
-    def _kick(
-        diffusion: Coefficient, key: PRNGKeyArray, points: Array, t: Array, u: Any
-    ) -> Float[Array, "n d"]:
-        """G ξ for each point, with ξ standard normal."""
-        count, size = points.shape
-
-        def matrix_at(x: Array) -> Array:
-            value = diffusion(x, t, u) if callable(diffusion) else diffusion
-            matrix = as_float(value, "diffusion").astype(x.dtype)
-            check_matrix(matrix, "SDE's `diffusion`", size, None)
-            return matrix
-
-        shape = jax.eval_shape(matrix_at, points[0]).shape
-        shocks = normal(key, (count, shape[1] if len(shape) == 2 else size), points.dtype)
-        return jax.vmap(lambda x, shock: apply(matrix_at(x), shock))(points, shocks)
+        if self.diffusion is None:
+            return runge_kutta(field, offsets, span.start, span.length)
+        kicks = safe_sqrt(span.length) * self.kicks(key, points + offsets, span.start, row)
+        return heun(field, offsets, span.start, span.length, kicks)

@@ -32,6 +32,17 @@ def _zero(_: Any) -> Array:
     return jnp.zeros((), jnp.float32)
 
 
+def depends_on(fn: Callable[..., Any], *arguments: Any) -> bool:
+    """Whether the traced result of `fn` reads any of its arguments."""
+    stacked = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), arguments)
+    jax.eval_shape(fn, *arguments)
+    try:
+        jax.eval_shape(jax.vmap(fn, out_axes=None), *stacked)
+    except ValueError:
+        return True
+    return False
+
+
 class Inspection(NamedTuple):
     """Whether a sampler is smooth in its inputs at a fixed key, and the arrays it closes over."""
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .linalg import epsilon, identity_like, matmul, matvec, sandwich, symmetrise
+from .linalg import epsilon, identity_like, matmul, matvec, row_sum_norm, sandwich, symmetrise
 from .loops import repeat, repeat_while
 from .trees import select
 
@@ -21,6 +21,7 @@ State = TypeVar("State")
 _TAYLOR_TERMS = 14
 MAX_DOUBLINGS = 256
 _MOST_PARTS = 2**14
+_MOST_ACTIONS = 2**20
 
 
 def runge_kutta(
@@ -124,6 +125,24 @@ def linear_flow(
 
     short, _ = lax.scan(add_term, first, jnp.arange(_TAYLOR_TERMS, 1, -1, dtype=h.dtype))
     return repeat(double, doublings, MAX_DOUBLINGS, short)
+
+
+def exponential_action(
+    matrix: Float[Array, "d d"], vector: Float[Array, " d"], duration: Float[Array, ""]
+) -> Float[Array, " d"]:
+    """exp(A h) v without the matrix exponential, at a cost that grows with ‖A‖h."""
+    count = jnp.ceil(row_sum_norm(matrix) * lax.stop_gradient(duration) * 2)
+    count = jnp.clip(jnp.nan_to_num(count), 1, 2 * _MOST_ACTIONS)
+    orders = jnp.arange(_TAYLOR_TERMS, 0, -1, dtype=vector.dtype)
+
+    def step(_: Array, start: Array) -> Array:
+        def add_term(rest: Array, order: Array) -> tuple[Array, None]:
+            return start + duration / (count * order) * matvec(matrix, rest), None
+
+        return lax.scan(add_term, start, orders)[0]
+
+    moved = repeat(step, jnp.minimum(count, _MOST_ACTIONS).astype(jnp.int32), _MOST_ACTIONS, vector)
+    return jnp.where(count > _MOST_ACTIONS, jnp.nan, moved)
 
 
 def exponential(matrix: Float[Array, "d d"], duration: Float[Array, ""]) -> Float[Array, "d d"]:

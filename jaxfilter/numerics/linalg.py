@@ -6,6 +6,8 @@ elementwise operations, which XLA fuses, a four-state Kalman step is about four 
 
 import functools
 import operator
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ from jaxtyping import Array, Bool, Float
 from .lapack import factorise, invert_triangle
 from .loops import all_in_batch
 
+_UNROLLED_ELIMINATION = 4
 _UNROLLED_PRODUCT = 6
 _UNROLLED_FACTOR = 8
 _UNROLLED_SUM = 16
@@ -71,6 +74,13 @@ def short_sum(x: Float[Array, "*batch k"]) -> Float[Array, "*batch"]:
         return x.sum(axis=-1)
     terms = (lax.index_in_dim(x, k, x.ndim - 1, keepdims=False) for k in range(x.shape[-1]))
     return functools.reduce(operator.add, terms)
+
+
+def map_and_sum(fn: Callable[[Array], Array], rows: Float[Array, "k ..."]) -> Array:
+    """The sum of `fn` over the rows. A few are unrolled, for the reason of `short_sum`."""
+    if not 0 < len(rows) <= _UNROLLED_ELIMINATION:
+        return jax.vmap(fn)(rows).sum(axis=0)
+    return functools.reduce(operator.add, map(fn, rows))
 
 
 def matvec(a: Float[Array, "i k"], x: Float[Array, " k"]) -> Float[Array, " i"]:
@@ -192,6 +202,61 @@ def cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     weight = definite.astype(matrix.dtype)
     lower = factorise(weight * matrix + (1 - weight) * identity_like(matrix))
     return lower + jnp.where(definite, 0, jnp.full((), jnp.nan, matrix.dtype))
+
+
+def eliminate(
+    matrix: Float[Array, "n n"], right: Float[Array, "n k"]
+) -> tuple[Float[Array, "n k"], Float[Array, ""]]:
+    """matrix⁻¹ right, and log det matrix, which is NaN if the determinant is negative."""
+    size = len(matrix)
+    indices = jnp.arange(size, dtype=jnp.int32)
+
+    def clear_column(rows: Array, index: Any) -> tuple[Array, Array]:
+        column, own = rows[:, index], indices == index
+        # Adding the row of the largest pivot, unlike swapping it in, keeps the determinant.
+        sizes = jnp.where(indices > index, jnp.abs(column), 0)
+        best = (sizes == sizes.max()) & (sizes > 2 * jnp.abs(column[index]))
+        signs = jnp.where(column * column[index] < 0, -1, 1).astype(rows.dtype)
+        row = rows[index] + matmul(jnp.where(best, signs, 0)[None, :], rows)[0]
+        unit = row / row[index]
+        rest = rows - column[:, None] * unit[None, :]
+        return jnp.where(own[:, None], unit[None, :], rest), row[index]
+
+    rows, pivots = _each_column(clear_column, jnp.hstack([matrix, right]))
+    sign = functools.reduce(operator.mul, jnp.sign(pivots))
+    return rows[:, size:], short_sum(jnp.log(jnp.abs(pivots))) + jnp.log(sign)
+
+
+def solve_definite(
+    matrix: Float[Array, "n n"], right: Float[Array, "n ..."]
+) -> Float[Array, "n ..."]:
+    inverse = invert_lower(small_cholesky(matrix))
+    return matmul(inverse.T, matmul(inverse, right.reshape(len(right), -1))).reshape(right.shape)
+
+
+def clipped_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """A Cholesky factor that forgives what an integrator leaves indefinite in a singular matrix."""
+    floors = 4 * epsilon(matrix) * diagonal(matrix)
+
+    def take_column(rest: Array, index: Any) -> tuple[Array, Array]:
+        usable = ~(rest[index, index] <= jnp.maximum(floors[index], 0))
+        column = rest[index] * lax.rsqrt(jnp.where(usable, rest[index, index], 1))
+        limit = lax.stop_gradient(1.001 * jnp.sqrt(jnp.maximum(diagonal(rest), 0)))
+        column = jnp.where(jnp.abs(column) > limit, jnp.sign(column) * limit, column)
+        column = jnp.where(usable & (jnp.arange(len(rest), dtype=jnp.int32) >= index), column, 0)
+        return rest - column[:, None] * column[None, :], column
+
+    return _each_column(take_column, symmetrise(matrix))[1].T
+
+
+def _each_column(step: Callable[..., tuple[Array, Array]], rows: Array) -> tuple[Array, Array]:
+    if len(rows) > _UNROLLED_ELIMINATION:
+        return lax.scan(step, rows, jnp.arange(len(rows), dtype=jnp.int32))
+    outputs = []
+    for index in range(len(rows)):
+        rows, output = step(rows, index)
+        outputs.append(output)
+    return rows, jnp.stack(outputs)
 
 
 def has_clear_pivots(lower: Float[Array, "n n"], matrix: Float[Array, "n n"]) -> Bool[Array, ""]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -11,7 +12,8 @@ from jax import lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Array, Bool, Int, Shaped
 
-from .trees import concatenate, take
+from .rules import unless_differentiated
+from .trees import concatenate, select, take
 
 Carry = TypeVar("Carry")
 
@@ -48,21 +50,21 @@ def branch(predicate: Any, if_true: Callable[[], Carry], if_false: Callable[[], 
 
 
 def where_needed(
-    needed: Bool[Array, ""], fn: Callable[..., Array], arguments: Any, otherwise: Array
-) -> Array:
+    needed: Bool[Array, ""], fn: Callable[..., Carry], arguments: Any, otherwise: Carry
+) -> Carry:
     """`fn(*arguments)` if `needed`. On CPU, the members of a batch that do not need it skip it.
 
     Not for differentiation.
     """
 
-    def together(needed: Array, arguments: Any, otherwise: Array) -> Array:
-        return jnp.where(needed, fn(*arguments), otherwise)
+    def together(needed: Array, arguments: Any, otherwise: Carry) -> Carry:
+        return select(needed, fn(*arguments), otherwise)
 
     @sequential_vmap
-    def in_turn(needed: Array, arguments: Any, otherwise: Array) -> Array:
+    def in_turn(needed: Array, arguments: Any, otherwise: Carry) -> Carry:
         return lax.cond(needed, lambda: fn(*arguments), lambda: otherwise)
 
-    if otherwise.size < _WORTH_A_BRANCH:
+    if sum(leaf.size for leaf in jax.tree.leaves(otherwise)) < _WORTH_A_BRANCH:
         return together(needed, arguments, otherwise)
     return lax.platform_dependent(needed, arguments, otherwise, cpu=in_turn, default=together)
 
@@ -80,10 +82,43 @@ def repeat_while(
     bound: int,
     start: Carry,
 ) -> Carry:
-    """A while loop for reverse mode. `proceed(index, carry)` must fail by `bound`.
+    """A while loop that reverse mode can pass. `proceed(index, carry)` must fail by `bound`."""
+    test, test_values = _without_closure(proceed, jnp.int32(0), start)
+    step, step_values = _without_closure(body, jnp.int32(0), start)
 
-    Nested scans skip unused stretches whole, so the cost follows the steps taken.
-    """
+    def running(loop: Callable[..., Carry]) -> Callable[..., Carry]:
+        return lambda a, b, start: loop(partial(test, a), partial(step, b), bound, start)
+
+    arguments = test_values, step_values, start
+    return unless_differentiated(running(_plain_loop), running(_nested_scans), *arguments)
+
+
+def _without_closure(fn: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], Any]:
+    """`fn` with the arrays that it closes over as a first argument, and those arrays."""
+    traced, outputs = jax.make_jaxpr(fn, return_shape=True)(*examples)
+    program, structure = traced.jaxpr, jax.tree.structure(outputs)
+
+    def call(values: Any, *arguments: Any) -> Any:
+        results = jax.core.eval_jaxpr(program, values, *jax.tree.leaves(arguments))  # pyright: ignore[reportAttributeAccessIssue]
+        return structure.unflatten(results)
+
+    return call, list(traced.consts)
+
+
+def _plain_loop(
+    proceed: Callable[..., Array], body: Callable[..., Carry], bound: int, start: Carry
+) -> Carry:
+    return lax.while_loop(
+        lambda state: proceed(*state) & (state[0] < bound),
+        lambda state: (state[0] + 1, body(*state)),
+        (jnp.int32(0), start),
+    )[1]
+
+
+def _nested_scans(
+    proceed: Callable[..., Array], body: Callable[..., Carry], bound: int, start: Carry
+) -> Carry:
+    """Unused stretches are skipped whole, so the cost follows the steps taken."""
 
     def cover(first: Array, span: int, carry: Carry) -> Carry:
         if span == 1:

@@ -64,6 +64,11 @@ def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> Float[Array
     return lax.optimization_barrier(jax.random.normal(_philox(key), shape, dtype))
 
 
+def uniform(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
+    """Draws from [0, 1), in the way of `normal`."""
+    return lax.optimization_barrier(jax.random.uniform(_philox(key), shape, dtype))
+
+
 def draw_words(key: PRNGKeyArray, count: int, shape: tuple[int, ...]) -> UInt32[Array, "count k"]:
     """The random bits for `count` calls of `coarse_normal`."""
     return jax.random.bits(_philox(key), (count, (math.prod(shape) + 1) // 2), jnp.uint32)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from .balancing import balancing_units, in_units
 from .integrators import MAX_DOUBLINGS, exponential, halvings
@@ -69,14 +69,23 @@ def riccati_flow(
     """The exact flow over `duration`, from a short step of the Hamiltonian system, doubled."""
     units = balancing_units(a, d, q, discrete=False)
     a, d, q = in_units(a, d, q, units)
-    doublings = halvings(_rate(a, d, q) * duration / 4)
+    doublings = count_doublings(a, d, q, duration)
     h = duration * jnp.ldexp(jnp.ones_like(duration), -doublings)
-    short = _as_flow(exponential(_hamiltonian(a, d, q), h))
+    short = short_flow(a, d, q, h)
 
     def double(_: Array, flow: RiccatiFlow) -> RiccatiFlow:
         return (flow._replace(cost=flow.bounded(flow.cost)) if may_escape else flow).doubled()
 
     return RiccatiFlow(*in_units(*repeat(double, doublings, MAX_DOUBLINGS, short), 1 / units))
+
+
+def count_doublings(a: Matrix, d: Matrix, q: Matrix, duration: Float[Array, ""]) -> Int[Array, ""]:
+    """How often to halve `duration` for `short_flow`."""
+    return halvings(_rate(a, d, q) * duration / 4)
+
+
+def short_flow(a: Matrix, d: Matrix, q: Matrix, h: Float[Array, ""]) -> RiccatiFlow:
+    return _as_flow(exponential(_hamiltonian(a, d, q), h))
 
 
 def riccati_step(

@@ -54,10 +54,48 @@ def _batch(leaves: Any, axes: Any, *, fn: Any, rule: Any) -> tuple[Any, list[int
     return results, [0] * len(results)
 
 
-_call = Primitive("jaxfilter_with_rule")
-_call.multiple_results = True
-_call.def_impl(_evaluate)
-_call.def_abstract_eval(_shapes)
-ad.primitive_jvps[_call] = _differentiate
-batching.primitive_batchers[_call] = _batch
-mlir.register_lowering(_call, mlir.lower_fun(_evaluate, multiple_results=True))
+def unless_differentiated(
+    fast: Callable[..., Output], general: Callable[..., Output], *arguments: Any
+) -> Output:
+    """`fast(*arguments)`, which gives way to the equal `general` once it is differentiated.
+
+    Neither function may close over a tracer.
+    """
+    leaves, inputs = jax.tree.flatten(arguments)
+    program = jax.jit(fast)
+    outputs = jax.tree.structure(program.eval_shape(*arguments))
+
+    def flatten(fn: Callable[..., Output]) -> Callable[..., list[Any]]:
+        return lambda *leaves: jax.tree.leaves(fn(*inputs.unflatten(leaves)))
+
+    return outputs.unflatten(_choice.bind(*leaves, fn=flatten(program), rule=flatten(general)))
+
+
+def _give_way(primals: Any, tangents: Any, *, fn: Any, rule: Any) -> tuple[Any, Any]:
+    moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+
+    def general(moved: dict[int, Any]) -> list[Any]:
+        return rule(*(moved.get(i, primal) for i, primal in enumerate(primals)))
+
+    return jax.jvp(general, ({i: primals[i] for i in moving},), (moving,))
+
+
+def _batch_both(leaves: Any, axes: Any, *, fn: Any, rule: Any) -> tuple[Any, list[int]]:
+    fast, general = (jax.vmap(each, tuple(axes)) for each in (fn, rule))
+    results = _choice.bind(*leaves, fn=jax.jit(fast), rule=general)
+    return results, [0] * len(results)
+
+
+def _primitive(name: str, differentiate: Any, batch: Any) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(_evaluate)
+    primitive.def_abstract_eval(_shapes)
+    ad.primitive_jvps[primitive] = differentiate
+    batching.primitive_batchers[primitive] = batch
+    mlir.register_lowering(primitive, mlir.lower_fun(_evaluate, multiple_results=True))
+    return primitive
+
+
+_call = _primitive("jaxfilter_with_rule", _differentiate, _batch)
+_choice = _primitive("jaxfilter_unless_differentiated", _give_way, _batch_both)

@@ -35,6 +35,15 @@ class Status(enum.IntEnum):
     COARSE_STATE = 20
     NOT_SMOOTH = 21
     STEP_TOO_LONG = 22
+    NOT_IN_FAMILY = 23
+    AT_BOUNDARY = 24
+    UNRESOLVED = 25
+    SKEWED_GRID = 26
+    NOT_NORMALISABLE = 27
+    POPULATION_OVERFLOW = 28
+    EXTINCT = 29
+    TOO_STIFF = 30
+    DEGENERATE = 31
 
     @property
     def message(self) -> str:
@@ -75,7 +84,8 @@ _MESSAGES = {
     ),
     Status.INVALID_SETTING: (
         "a setting of the method is out of range: threshold must lie within [0, 1], and "
-        "inflation, temperature, pace, tol, radius, spread and a learning rate must be positive"
+        "inflation, temperature, pace, tol, radius, spread, scale, bandwidth, window and a "
+        "learning rate must be positive, and each of `bounds` must rise from low to high"
     ),
     Status.INVALID_COST: (
         "Q and terminal must be symmetric positive semidefinite, and R positive definite. "
@@ -123,6 +133,36 @@ _MESSAGES = {
     Status.COARSE_STATE: (
         "the members lie too close to the equilibrium for this precision to tell them apart. "
         'Raise `temperature`, or use float64 after jax.config.update("jax_enable_x64", True)'
+    ),
+    Status.NOT_IN_FAMILY: (
+        "the model has no exact filter with the prior's potential φ. The drift less Q∇φ must be "
+        "affine, the prior's `t` must be the starting time, and for Benes ∂φ/∂t + Lφ - ½Γφ must be "
+        "quadratic. FittedBenes drops the last condition; GridFilter and ProjectionFilter drop all"
+    ),
+    Status.AT_BOUNDARY: "probability has reached the edge of the grid. Widen `bounds`",
+    Status.UNRESOLVED: (
+        "the density has finer detail or longer tails than the nodes or basis functions can hold. "
+        "Raise `n`, or fit `bounds`, or `centre` and `scale`, to the density. A TiltedGaussian "
+        "whose potential is not a LogCosh must be integrable, without narrow modes far apart"
+    ),
+    Status.SKEWED_GRID: (
+        "the noise is too strongly correlated for this grid. Make each spacing proportional to "
+        "that component's noise through `n` and `bounds`; if that fails in three dimensions, write "
+        "the model in coordinates whose noises are independent"
+    ),
+    Status.NOT_NORMALISABLE: (
+        "the projected density no longer decays: its leading coefficient is not negative. Use "
+        "another degree, or GridFilter"
+    ),
+    Status.POPULATION_OVERFLOW: "branching made more particles than slots. Raise `capacity`",
+    Status.EXTINCT: "branching left no particle alive. Use more particles",
+    Status.TOO_STIFF: (
+        "the belief changes too much within one row for this method to follow. Look for an "
+        "outlier, a very long gap or a very sharp sensor. With pathwise=False, use shorter gaps"
+    ),
+    Status.DEGENERATE: (
+        "this method needs a belief whose covariance is positive definite. Give every component "
+        "of the prior some variance, and a transport ensemble more members than components"
     ),
 }
 

@@ -50,6 +50,11 @@ def as_count(value: Any, name: str, minimum: int = 1) -> int:
     return count
 
 
+def as_sizes(value: Any, name: str, minimum: int = 1) -> tuple[int, ...]:
+    """One count, or one for each axis."""
+    return tuple(as_count(n, name, minimum) for n in (value if np.ndim(value) else [value]))
+
+
 def as_length(value: Any, name: str) -> float:
     """`value` as a positive Python float, for step sizes that fix the length of a loop."""
     if is_traced(value):

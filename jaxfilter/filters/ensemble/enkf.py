@@ -13,7 +13,6 @@ from ...distributions import Particles
 from ...distributions.covariance import AbstractCovariance
 from ...distributions.gaussian import log_density
 from ...models import Model, Row
-from ...models.observations import AbstractGaussianObservation
 from ...numerics.angles import wrap
 from ...numerics.linalg import (
     cross,
@@ -29,6 +28,7 @@ from ...numerics.random import normal, require_key
 from ...numerics.status import Status, first_failure, flag
 from ...numerics.trees import all_finite, as_count, as_float, compiled
 from ..base import AbstractFilter, Info, Key
+from ..continuous import gaussian_observation
 
 
 class EnKF(AbstractFilter):
@@ -62,7 +62,7 @@ class EnKF(AbstractFilter):
         self.inflation = as_float(inflation, "inflation", scalar=True)
 
     def init(self, model: Model, key: Key = None) -> Particles:
-        _gaussian_observation(model)
+        gaussian_observation(model, self)
         points = model.draw_prior(require_key(key, self), self.n).unweighted("EnKF")
         return Particles(points, angles=model.dynamics.angles)
 
@@ -78,7 +78,7 @@ class EnKF(AbstractFilter):
     def update(
         self, model: Model, carry: Particles, row: Row, key: Key = None
     ) -> tuple[Particles, Info]:
-        observation, observed = _gaussian_observation(model), row.observed
+        observation, observed = gaussian_observation(model, self), row.observed
         expected = jax.vmap(lambda x: observation.expected(x, row))(carry.points)
         forecast = Particles(jnp.where(observed[None, :], expected, 0), angles=observation.angles)
         innovation = observation.residual(forecast.mean, row)
@@ -168,14 +168,3 @@ def _factorise(matrix: Float[Array, "k k"]) -> tuple[Float[Array, "k k"], Float[
 def _recentred(rows: Float[Array, "n k"], centre: Float[Array, " k"]) -> Float[Array, "n k"]:
     """The update is linear, so centring its result centres the perturbations."""
     return Particles(rows).deviations + centre[None, :]
-
-
-def _gaussian_observation(model: Model) -> AbstractGaussianObservation:
-    if model.states is not None:
-        raise TypeError("EnKF needs a vector state, not a finite chain. Use ParticleFilter.")
-    if not isinstance(model.observation, AbstractGaussianObservation):
-        raise TypeError(
-            "EnKF needs an observation with Gaussian noise, but `model.observation` is a "
-            f"{type(model.observation).__name__}. ParticleFilter serves any model."
-        )
-    return model.observation

@@ -1,0 +1,134 @@
+"""What the methods that work in continuous time share."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from ..distributions import AbstractDistribution, Particles
+from ..models import Model, Row
+from ..models.continuous import AbstractDiffusion
+from ..models.observations import AbstractGaussianObservation
+from ..numerics.derivatives import depends_on
+from ..numerics.loops import all_in_batch, branch
+from ..numerics.random import split
+from ..numerics.status import Status, first_failure
+from ..numerics.trees import cast, compiled, float_type, take
+from .base import AbstractFilter, Info, Key
+
+Plan = TypeVar("Plan")
+Output = TypeVar("Output")
+
+_PRIOR_DRAWS = 2**16
+
+
+class AbstractContinuousFilter(AbstractFilter):
+    """Takes in `Increments` as the state moves, and other observations in `update`."""
+
+    @property
+    def follows_paths(self) -> bool:
+        return True
+
+    @abc.abstractmethod
+    def advance(
+        self, model: Model, carry: Any, row: Row, key: Key, observing: bool
+    ) -> tuple[Any, Info]:
+        """Cross the row's gap, with its increment if `observing`."""
+
+    @compiled
+    def predict(self, model: Model, carry: Any, row: Row, key: Key = None) -> Any:
+        return self.advance(model, carry, row, key, False)[0]
+
+    @compiled
+    def step(self, model: Model, carry: Any, row: Row, key: Key = None) -> tuple[Any, Info]:
+        if model.is_observed_continuously:
+            status = model.observation.density_status(row)
+            carry, info = self.advance(model, carry, row, key, True)
+        else:
+            first, second = (None, None) if key is None else split(key)
+
+            def move() -> tuple[Any, Int[Array, ""]]:
+                moved, info = self.advance(model, carry, row, first, False)
+                return moved, info.status
+
+            moved, status = branch(row.transition, move, lambda: (carry, jnp.int32(Status.OK)))
+            carry, info = self.update(model, moved, row, second)
+        term = jnp.where(row.observed.any(), info.log_likelihood, 0)
+        return carry, Info(term, first_failure(status, info.status), info.diagnostics)
+
+
+def diffusion_of(model: Model, user: object) -> AbstractDiffusion:
+    if not isinstance(model.dynamics, AbstractDiffusion):
+        raise TypeError(
+            f"{type(user).__name__} needs an SDE or a LinearSDE, but `model.dynamics` is a "
+            f"{type(model.dynamics).__name__}. ParticleFilter serves any model, and Wonham a chain."
+        )
+    return model.dynamics
+
+
+def gaussian_observation(model: Model, user: object) -> AbstractGaussianObservation:
+    name = type(user).__name__
+    if model.states is not None:
+        raise TypeError(f"{name} needs a vector state, not a finite chain. Use ParticleFilter.")
+    if not isinstance(model.observation, AbstractGaussianObservation):
+        raise TypeError(
+            f"{name} needs an observation with Gaussian noise, but `model.observation` is a "
+            f"{type(model.observation).__name__}. ParticleFilter serves any model."
+        )
+    return model.observation
+
+
+def known_prior(model: Model, key: Key, user: object) -> AbstractDistribution:
+    """The prior as a law with moments. One that can only be sampled is sampled."""
+    name = type(user).__name__
+    if model.is_diffuse:
+        raise TypeError(f"{name} takes no diffuse prior. Use Kalman, or give it a finite `cov`.")
+    if isinstance(model.prior, AbstractDistribution):
+        return cast(model.prior, float_type(model))
+    if key is None:
+        raise TypeError(
+            f"This prior can only be sampled, so {name} needs `key=jax.random.key(0)`. A "
+            "jf.Gaussian or a jf.GridDensity needs none, and adds no sampling error."
+        )
+    points, score = model.draw_prior(key, _PRIOR_DRAWS)
+    log_weights = jnp.zeros_like(points[:, 0]) if score is None else score.astype(points.dtype)
+    return Particles(points, log_weights, angles=model.dynamics.angles)
+
+
+def usual_row(rows: Row) -> Row:
+    """A fully observed row with the gap of the regular rows."""
+    first, regular = take(rows, 0), jnp.broadcast_to(rows.regular, rows.dt.shape)
+    gap = rows.dt[jnp.argmax(regular)]
+    gap += jnp.where(regular, rows.dt - gap, 0).sum() / jnp.maximum(regular.sum(), 1).astype(
+        gap.dtype
+    )
+    return Row(jnp.zeros_like(first.y), first.t_prev, first.t, lax.stop_gradient(gap), first.u)
+
+
+def varies_by_row(fn: Callable[[Row], Any], row: Row) -> bool:
+    """Whether `fn` reads the row's times or input."""
+    times = row.t_prev, row.t, eqx.filter(row.u, eqx.is_array)
+    return depends_on(lambda t_prev, t, u: fn(Row(row.y, t_prev, t, row.dt, u)), *times)
+
+
+def varies_within(fn: Callable[[Array], Any], row: Row) -> bool:
+    """Whether `fn` reads a time within the row's gap."""
+    return depends_on(fn, jax.ShapeDtypeStruct((), row.dt.dtype))
+
+
+def reusing(
+    plan: Any, fits: Any, usual: Callable[[Any], Output], otherwise: Callable[[], Output]
+) -> Output:
+    """`usual(plan)` if there is a plan and it `fits`, and the equal `otherwise()` if not."""
+    if plan is None or fits is False:
+        return otherwise()
+    return lax.cond(all_in_batch(jnp.asarray(fits)), lambda: usual(plan), otherwise)
+
+
+def with_plan(method: Plan, plan: Any) -> Plan:
+    return eqx.tree_at(lambda m: m.plan, method, plan, is_leaf=lambda leaf: leaf is None)

@@ -1,0 +1,176 @@
+"""Splitting-up on a grid."""
+
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from ...distributions import AbstractDistribution, GridDensity
+from ...distributions.grid import marginal, mesh
+from ...models import Model, Row
+from ...models.continuous import Span
+from ...numerics.status import Status, first_failure, flag
+from ...numerics.trees import as_float, as_sizes
+from ..base import Key
+from ..continuous import (
+    diffusion_of,
+    known_prior,
+    usual_row,
+    varies_by_row,
+    varies_within,
+    with_plan,
+)
+from ..splitting import AbstractSplittingFilter, weigh_masses
+from .priors import masses_on, spacings
+from .stencil import Stencil, build_stencil
+
+_NODES_PER_AXIS = {1: 401, 2: 101, 3: 41}
+_MOST_NODES = 2**25
+_REACH = 8.0
+_RIM = 0.02
+
+
+class Grid(eqx.Module):
+    """The carry: the probability of each node, and its share where the drift was upwinded."""
+
+    axes: tuple[Float[Array, "..."], ...]
+    masses: Float[Array, "..."]
+    upwind_mass: Float[Array, ""]
+    angles: tuple[int, ...] = eqx.field(static=True)
+
+    def holding(self, masses: Array, upwind_mass: Array | None = None) -> "Grid":
+        upwind_mass = self.upwind_mass if upwind_mass is None else upwind_mass
+        return Grid(self.axes, masses, upwind_mass, self.angles)
+
+    def density(self) -> GridDensity:
+        return GridDensity.from_masses(self.axes, self.masses, self.angles)
+
+
+class _Plan(NamedTuple):
+    """`stencil` is None if the dynamics change from row to row."""
+
+    axes: tuple[Array, ...]
+    stencil: Stencil | None
+
+
+class GridFilter(AbstractSplittingFilter):
+    """The density on an even grid in one to three dimensions, by splitting-up.
+
+    The diffusion becomes a Markov chain on the nodes, whose flow is summed exactly. The density
+    stays positive at any gap, and with all of `ys` NaN the method solves the Fokker-Planck
+    equation. It is of second order in the spacing where diffusion outruns drift across a cell, and
+    of first order elsewhere: the diagnostic `upwind_mass` is the probability there.
+
+    Args:
+        n: The nodes on each axis: one number, or one per axis. By default 401, 101 or 41.
+        bounds: `(low, high)`, for all axes or for each. An angle always covers its whole turn. By
+            default the box reaches 8 standard deviations of the prior, once one unit of time has
+            added its noise.
+        tol: The largest `boundary_mass`, which is the probability in the outer 2% of an axis.
+
+    Example:
+        >>> model = jf.Model(
+        ...     jf.Gaussian(1.0, 0.25), jf.LinearSDE(-1.0, 1.0), jf.LinearObservation(1.0, 1.0)
+        ... )
+        >>> out = jf.filter(jf.GridFilter(201, (-5, 5)), model, [float("nan")], ts=[1.0], t0=0.0)
+        >>> print(f"{out.mean[0, 0]:.3f} {out.var[0, 0]:.3f}")
+        0.368 0.466
+    """
+
+    n: tuple[int, ...] | None = eqx.field(static=True)
+    bounds: Float[Array, "..."] | None
+    tol: Float[Array, ""]
+    plan: _Plan | None = eqx.field(repr=False)
+
+    def __init__(self, n: Any = None, bounds: Any = None, tol: Any = 1e-4) -> None:
+        self.n = None if n is None else as_sizes(n, "n", minimum=5)
+        self.bounds = None if bounds is None else as_float(bounds, "bounds")
+        self.tol = as_float(tol, "tol", scalar=True)
+        self.plan = None
+
+    def for_rows(self, model: Model, rows: Row) -> "GridFilter":
+        if self.bounds is None and not isinstance(model.prior, AbstractDistribution):
+            raise TypeError("GridFilter needs `bounds` for a prior that can only be sampled.")
+        row, dynamics = usual_row(rows), diffusion_of(model, self)
+        axes = self._axes(model, row)
+
+        def build(row: Row) -> Stencil:
+            return build_stencil(dynamics, axes, Span.of(row).middle, row)
+
+        return with_plan(self, _Plan(axes, None if varies_by_row(build, row) else build(row)))
+
+    def init(self, model: Model, key: Key = None) -> Grid:
+        prior, angles = known_prior(model, key, self), diffusion_of(model, self).angles
+        axes = self._axes(model, Row(prior.mean[:0])) if self.plan is None else self.plan.axes
+        return Grid(axes, masses_on(prior, axes, angles), jnp.zeros_like(axes[0][0]), angles)
+
+    def belief(self, carry: Grid) -> GridDensity:
+        return carry.density()
+
+    def nodes(self, carry: Grid) -> Float[Array, "n d"]:
+        return mesh(carry.axes)
+
+    def weigh(self, carry: Grid, log_weights: Float[Array, " n"]) -> tuple[Grid, Float[Array, ""]]:
+        masses, term = weigh_masses(carry.masses, log_weights)
+        return carry.holding(masses), term
+
+    def leaps(self, model: Model, carry: Grid, row: Row) -> bool:
+        dynamics = diffusion_of(model, self)
+        return not varies_within(lambda t: build_stencil(dynamics, carry.axes, t, row), row)
+
+    def move(self, model: Model, carry: Grid, row: Row, span: Span) -> tuple[Grid, Int[Array, ""]]:
+        stencil = self.plan and self.plan.stencil
+        stencil = stencil or build_stencil(diffusion_of(model, self), carry.axes, span.middle, row)
+        masses = stencil.evolve(carry.masses, span.length)
+        upwind_mass = lax.stop_gradient(jnp.where(stencil.upwind, masses, 0).sum())
+        return carry.holding(masses, upwind_mass), flag(stencil.skewed, Status.SKEWED_GRID)
+
+    def inspect(self, before: Grid, after: Grid) -> tuple[Int[Array, ""], dict[str, Array]]:
+        steps, rims = spacings(after.axes), [jnp.zeros_like(self.tol)]
+        for k, axis in enumerate(after.axes):
+            if k not in after.angles:
+                line, width = marginal(after.masses, k, len(steps)), math.ceil(_RIM * len(axis))
+                rims.append(line[:width].sum() + line[-width:].sum())
+        boundary_mass, var = jnp.stack(rims).max(), after.density().var
+        # A start that is known may be narrower than a cell, but the data must not make it so.
+        pinched = (var < (steps / 2) ** 2) & (var < 0.999 * before.density().var)
+        status = first_failure(
+            flag(~(jnp.all(steps > 0) & (self.tol > 0)), Status.INVALID_SETTING),
+            flag(boundary_mass > self.tol, Status.AT_BOUNDARY),
+            flag(pinched.any(), Status.UNRESOLVED),
+        )
+        return status, {"boundary_mass": boundary_mass, "upwind_mass": after.upwind_mass}
+
+    def _axes(self, model: Model, row: Row) -> tuple[Array, ...]:
+        size, dynamics = model.size, diffusion_of(model, self)
+        if size not in _NODES_PER_AXIS:
+            raise ValueError(
+                f"GridFilter works in up to 3 dimensions; the state has {size}. Use "
+                "BranchingFilter or AssumedDensityFilter."
+            )
+        counts = self.n or (_NODES_PER_AXIS[size],)
+        counts = counts * size if len(counts) == 1 else counts
+        if len(counts) != size or math.prod(counts) > _MOST_NODES:
+            raise ValueError(
+                f"`n` must be one number or {size}, for at most 2²⁵ nodes in all; got {self.n}."
+            )
+        bounds = self.bounds
+        if bounds is None:
+            prior = known_prior(model, None, self)
+            noise = dynamics.intensity_at(prior.mean, Span.of(row).start, row).diagonal()
+            reach = _REACH * jnp.sqrt(prior.var + jnp.nan_to_num(noise))
+            bounds = lax.stop_gradient(jnp.stack([prior.mean - reach, prior.mean + reach], axis=1))
+        if bounds.shape not in ((2,), (size, 2)):
+            raise ValueError(f"`bounds` must have shape (2,) or ({size}, 2); got {bounds.shape}.")
+        bounds = jnp.broadcast_to(bounds, (size, 2)).astype(row.dt.dtype)
+
+        def axis(k: int, n: int) -> Array:
+            if k in dynamics.angles:
+                return jnp.asarray(np.pi * (2 * np.arange(n) + 1 - n) / n, bounds.dtype)
+            return jnp.linspace(bounds[k, 0], bounds[k, 1], n, dtype=bounds.dtype)
+
+        return tuple(axis(k, n) for k, n in enumerate(counts))

@@ -1,0 +1,70 @@
+"""Laying a prior on an even grid."""
+
+import itertools
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from ...distributions import AbstractDistribution, Gaussian, GridDensity, Particles, TiltedGaussian
+from ...distributions.covariance import Dense
+from ...distributions.grid import mesh
+from ...numerics.linalg import clipped_root, diagonal
+
+# Sampled at the nodes, a Gaussian keeps its moments down to about this width in spacings.
+_NARROWEST = 0.6
+_TURNS = range(-2, 3)
+
+
+def spacings(axes: tuple[Array, ...]) -> Float[Array, " d"]:
+    return jnp.stack([(axis[-1] - axis[0]) / (len(axis) - 1) for axis in axes])
+
+
+def masses_on(
+    prior: AbstractDistribution, axes: tuple[Array, ...], angles: tuple[int, ...] = ()
+) -> Float[Array, "..."]:
+    """The probability at each node. Whatever the grid misses lands on its edge."""
+    if isinstance(prior, Particles):
+        return _deposit(prior, axes, angles)
+    steps, nodes = spacings(axes), mesh(axes)
+    turns = np.zeros((1, len(axes)))
+    if isinstance(prior, Gaussian):
+        prior = _widened(prior, steps)
+    elif isinstance(prior, TiltedGaussian):
+        prior = eqx.tree_at(lambda law: law.base, prior, _widened(prior.base, steps))
+    if not (isinstance(prior, GridDensity) and prior.angles):
+        choices = (_TURNS if k in angles else [0] for k in range(len(axes)))
+        turns = 2 * math.pi * np.array(list(itertools.product(*choices)))
+    assert isinstance(prior, Gaussian | TiltedGaussian | GridDensity)
+    images = nodes[None] + jnp.asarray(turns, nodes.dtype)[:, None]
+    masses = jnp.exp(jax.vmap(jax.vmap(prior.log_prob))(images)).sum(axis=0) * steps.prod()
+    missed = lax.stop_gradient(1 - masses.sum())
+    masses = masses.at[0].add(jnp.where(missed > 0.05, missed, 0))
+    return (masses / masses.sum()).reshape([len(axis) for axis in axes])
+
+
+def _widened(law: Gaussian, steps: Float[Array, " d"]) -> Gaussian:
+    """The law, blurred if it is too narrow for the nodes, as a known state is."""
+    floor = _NARROWEST * steps
+    narrow = diagonal(clipped_root(lax.stop_gradient(law.cov))) < floor
+    return Gaussian(law.mean, Dense(law.cov + jnp.diag(jnp.where(narrow, floor**2, 0))))
+
+
+def _deposit(cloud: Particles, axes: tuple[Array, ...], angles: tuple[int, ...]) -> Array:
+    """Share each point among the corners of its cell, which keeps the mean."""
+    shape, sides = [len(axis) for axis in axes], []
+    for k, (axis, step) in enumerate(zip(axes, spacings(axes), strict=True)):
+        place = (cloud.points[:, k] - axis[0]) / step
+        place = place if k in angles else jnp.clip(place, 0, len(axis) - 1)
+        below = jnp.floor(place)
+        index, share = below.astype(jnp.int32), place - below
+        sides.append([(index % len(axis), 1 - share), ((index + 1) % len(axis), share)])
+    masses = jnp.zeros(shape, cloud.points.dtype)
+    for corner in itertools.product(*sides):
+        indices, shares = zip(*corner, strict=True)
+        masses = masses.at[indices].add(math.prod(shares, start=cloud.weights))
+    return masses

@@ -1,0 +1,5 @@
+"""Exact filters for finite chains."""
+
+from .wonham import Wonham
+
+__all__ = ["Wonham"]

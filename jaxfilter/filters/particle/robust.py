@@ -1,0 +1,202 @@
+"""The robust filter (Clark 1978), in which the data enter through Z itself and not through dZ.
+
+With u = Zᵀ R⁻¹ h, particles follow the drift f - Q∇u and gather the potential
+
+    V = ½ Γu - Lu - ∂u/∂t - ½ hᵀ R⁻¹ h,
+
+and exp(u) turns their law into the filter's. Here the stored weights include exp(u), so a window
+restarts by setting Z to zero, and selection leaves it out.
+"""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ...distributions import Draw
+from ...distributions.covariance import apply
+from ...models import Increments, Model, Row
+from ...models.continuous import AbstractDiffusion, Span
+from ...models.generators import diffusion_carre_du_champ, diffusion_generator
+from ...numerics.angles import wrap
+from ...numerics.integrators import heun
+from ...numerics.linalg import matvec, safe_sqrt, short_sum
+from ...numerics.populations import Moran
+from ...numerics.resampling import tree
+from ...numerics.status import Status, first_failure, flag
+from ...numerics.trees import as_count, as_float, as_setting
+from ..base import Key
+from ..continuous import with_plan
+from .bootstrap import AbstractParticleFilter, Scheme, as_scheme
+from .branching import AbstractParticleSystem
+from .cloud import Cloud
+
+# By default a window ends once u has this variance over the particles.
+_WIDEST_TILT = 0.25
+
+
+class Window(NamedTuple):
+    """R⁻¹ Z, with Z counted from the window's start, and the time since then."""
+
+    path: Float[Array, " m"]
+    age: Float[Array, ""]
+
+
+class _Gauge(NamedTuple):
+    """u over one span, in which R⁻¹ Z goes from `path` to `path + rise`."""
+
+    dynamics: AbstractDiffusion
+    observation: Increments
+    row: Row
+    path: Float[Array, " m"]
+
+    def tilt(self, x: Array, t: Array) -> Float[Array, ""]:
+        signal = self.observation.observation.expected(x, self.row.at(t))
+        return short_sum(self.path * jnp.where(self.row.observed, signal, 0))
+
+    def drift(self, x: Array, t: Array) -> Float[Array, " d"]:
+        push = matvec(self.dynamics.intensity_at(x, t, self.row), jax.grad(self.tilt)(x, t))
+        return self.dynamics.drift_at(x, t, self.row) - push
+
+    def potential(self, x: Array, t: Array) -> Float[Array, ""]:
+        """V, plus the log density per unit time of the row as pure noise."""
+
+        def tilt(x: Array) -> Array:
+            return self.tilt(x, t)
+
+        misfit, context = self.observation.misfit(self.row.at(t)), (x, t, self.row)
+        noise = misfit.of_noise
+        level = misfit.log_density(noise) - short_sum((noise - misfit(x)) ** 2) / 2
+        ageing = jax.jvp(lambda t: self.tilt(x, t), (t,), (jnp.ones_like(t),))[1]
+        spread = diffusion_carre_du_champ(self.dynamics, tilt, tilt, *context)
+        change = diffusion_generator(self.dynamics, tilt, *context)
+        return spread / 2 - change - ageing + level / self.row.dt
+
+
+class AbstractRobustFilter(AbstractParticleSystem):
+    window: eqx.AbstractVar[Float[Array, ""] | None]
+    plan: eqx.AbstractVar[Window | None]
+
+    def for_rows(self, model: Model, rows: Row) -> "AbstractRobustFilter":
+        return with_plan(self, Window(jnp.zeros_like(rows.y[0]), jnp.zeros_like(rows.dt[0])))
+
+    def init(self, model: Model, key: Key = None) -> Cloud:
+        return AbstractParticleFilter.init(self, model, key).but(memory=self.plan)
+
+    def cross(
+        self,
+        model: Model,
+        cloud: Cloud,
+        row: Row,
+        span: Span,
+        select_key: PRNGKeyArray,
+        move_key: PRNGKeyArray,
+    ) -> tuple[Cloud, Float[Array, " n"]]:
+        dynamics, observation = model.dynamics, model.observation
+        if not (isinstance(dynamics, AbstractDiffusion) and isinstance(observation, Increments)):
+            return AbstractParticleSystem.cross(self, model, cloud, row, span, select_key, move_key)
+        path, age = cloud.memory or Window(jnp.zeros_like(row.y), jnp.zeros_like(row.dt))
+        first = _Gauge(dynamics, observation, row, jnp.where(row.observed, path, 0))
+        tilts = jax.vmap(first.tilt, (0, None))(cloud.points, span.start)
+        restart = self._restarts(cloud, tilts, age + span.length / 2)
+        first = first._replace(path=jnp.where(restart, 0, first.path))
+        tilts = jnp.where(restart, 0, tilts)
+        cloud = cloud.selected(select_key, self.resampling, self.n, self.is_due(cloud), tilts)
+
+        misfit = observation.misfit(row.at(span.middle))
+        rise = span.length * apply(misfit.whitener.matrix.T, misfit.of_noise)
+        last, start = first._replace(path=first.path + rise), cloud.points
+
+        def field(points: Array, share: Array) -> Array:
+            gauge = first._replace(path=first.path + share * rise)
+            drifts = jax.vmap(gauge.drift, (0, None))(points, span.start + share * span.length)
+            return span.length * drifts
+
+        kicks = safe_sqrt(span.length) * dynamics.kicks(move_key, start, span.start, row)
+        end = heun(field, start, jnp.zeros_like(age), jnp.ones_like(age), kicks)
+
+        def gathered(start: Array, end: Array) -> Array:
+            potentials = first.potential(start, span.start) + last.potential(end, span.end)
+            tilt = last.tilt(end, span.end) - first.tilt(start, span.start)
+            return span.length / 2 * potentials + tilt
+
+        memory = cloud.memory and Window(last.path, jnp.where(restart, 0, age) + span.length)
+        invalid = self.window is not None and ~(self.window > 0)
+        status = first_failure(flag(invalid, Status.INVALID_SETTING), cloud.status)
+        cloud = cloud.moved(Draw(wrap(end, dynamics.angles))).but(memory=memory, status=status)
+        return cloud, jax.vmap(gathered)(start, end)
+
+    def _restarts(self, cloud: Cloud, tilts: Float[Array, " n"], age: Array) -> Array:
+        if self.window is not None:
+            return age > self.window
+        tilts = lax.stop_gradient(jnp.where(cloud.log_weights == -jnp.inf, tilts[0], tilts))
+        return ~(tilts.var() <= _WIDEST_TILT)
+
+
+class RobustParticleFilter(AbstractRobustFilter):
+    """The particle form of the robust filter (Clark 1978; Clark and Crisan 2005).
+
+    Integration by parts removes dZ from the weights, so the estimate is a continuous function of
+    the observed path. It differentiates h twice. On any model but a diffusion seen through
+    `Increments` there is nothing to remove, and it is `BranchingFilter`.
+
+    Args:
+        n: The number of particles.
+        resampling: As in `ParticleFilter`.
+        threshold: Likewise.
+        window: The time after which Z is counted anew, since the potential grows as its square.
+            By default, that is whenever Zᵀ R⁻¹ h varies over the particles by more than ½.
+        genealogy: As in `ParticleFilter`.
+    """
+
+    n: int = eqx.field(static=True)
+    resampling: Scheme
+    threshold: Float[Array, ""]
+    window: Float[Array, ""] | None
+    genealogy: bool = eqx.field(static=True)
+    plan: Window | None = eqx.field(repr=False)
+
+    def __init__(
+        self,
+        n: int,
+        resampling: Scheme = tree,
+        threshold: Any = 0.5,
+        window: Any = None,
+        genealogy: bool = False,
+    ) -> None:
+        self.n = as_count(n, "n")
+        self.resampling = as_scheme(resampling)
+        self.threshold = as_float(threshold, "threshold", scalar=True)
+        self.window = as_setting(window, "window")
+        self.genealogy = bool(genealogy)
+        self.plan = None
+
+
+class MoranFilter(AbstractRobustFilter):
+    """The Moran system (Del Moral and Miclo 2000) of the robust filter.
+
+    Particles jump onto each other at rates set by the potential, at every step, and the likelihood
+    estimate is unbiased. The arguments are those of `RobustParticleFilter`.
+    """
+
+    n: int = eqx.field(static=True)
+    window: Float[Array, ""] | None
+    genealogy: bool = eqx.field(static=True)
+    plan: Window | None = eqx.field(repr=False)
+
+    def __init__(self, n: int, window: Any = None, genealogy: bool = False) -> None:
+        self.n = as_count(n, "n")
+        self.window = as_setting(window, "window")
+        self.genealogy = bool(genealogy)
+        self.plan = None
+
+    @property
+    def resampling(self) -> Scheme:
+        return Moran()
+
+    @property
+    def threshold(self) -> Float[Array, ""]:
+        return jnp.asarray(1.0)

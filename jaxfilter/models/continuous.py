@@ -1,0 +1,124 @@
+"""The interfaces of dynamics in continuous time."""
+
+import abc
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
+
+from ..distributions import Draw
+from ..distributions.covariance import Factored, apply, densify
+from ..numerics.loops import repeat
+from ..numerics.random import normal
+from .dynamics import AbstractDynamics
+from .row import Row
+
+Carry = TypeVar("Carry")
+
+# A gap that rounding has left just above a multiple of the step takes no extra one.
+_SHRINK, SLACK = 1 - 1e-6, 1e-3
+STEP_LIMIT = 2**30
+# Dynamics without a step of their own take ten to a time constant, up to this many in a gap.
+_STEPS_PER_TIME_CONSTANT, _MOST_STEPS = 10, 1024
+
+
+class Span(NamedTuple):
+    """One of the equal steps that cover a gap. `share` is its part of the gap."""
+
+    index: Int[Array, ""]
+    start: Float[Array, ""]
+    length: Float[Array, ""]
+    share: Float[Array, ""]
+
+    @classmethod
+    def of(cls, row: Row, index: int | Array = 0, count: int | Array = 1) -> "Span":
+        index, parts = jnp.asarray(index, jnp.int32), jnp.asarray(count).astype(row.dt.dtype)
+        length = row.dt / parts
+        start = row.t_prev.astype(length.dtype) + index.astype(length.dtype) * length
+        return cls(index, start, length, 1 / parts)
+
+    @property
+    def middle(self) -> Float[Array, ""]:
+        return self.start + self.length / 2
+
+    @property
+    def end(self) -> Float[Array, ""]:
+        return self.start + self.length
+
+    def as_gap(self, row: Row) -> Row:
+        """The row with this length, for dynamics whose coefficients hold over the whole gap."""
+        return Row(row.y, row.t_prev, row.t, self.length, row.u)
+
+    def half(self, second: bool) -> "Span":
+        start = self.middle if second else self.start
+        return Span(2 * self.index + int(second), start, self.length / 2, self.share / 2)
+
+
+class AbstractContinuousDynamics(AbstractDynamics):
+    """Dynamics that a method can follow within a gap."""
+
+    @abc.abstractmethod
+    def count_steps(self, row: Row) -> Int[Array, ""]:
+        """How many steps resolve the gap."""
+
+    @property
+    def step_bound(self) -> int:
+        return _MOST_STEPS
+
+    def cross(
+        self, key: PRNGKeyArray, points: Shaped[Array, "n ..."], row: Row, span: Span
+    ) -> Draw:
+        """Move each point over one span of the row's gap."""
+        return self.propagate(key, points, span.as_gap(row))
+
+    def span(self, row: Row, index: int | Array = 0) -> Span:
+        if self.step_bound == 1:
+            return Span.of(row)
+        return Span.of(row, index, jnp.minimum(self.count_steps(row), self.step_bound))
+
+    def cover(self, row: Row, body: Callable[[Span, Carry], Carry], carry: Carry) -> Carry:
+        """Apply `body(span, carry)` to each span of the gap in turn."""
+        if self.step_bound == 1:
+            return body(Span.of(row), carry)
+        count = jnp.minimum(self.count_steps(row), self.step_bound)
+        return repeat(lambda i, c: body(Span.of(row, i, count), c), count, self.step_bound, carry)
+
+
+class AbstractDiffusion(AbstractContinuousDynamics):
+    """dX = f dt + G dW. The time `t` lies within the gap of `row`."""
+
+    @abc.abstractmethod
+    def drift_at(self, x: Float[Array, " d"], t: Array, row: Row) -> Float[Array, " d"]: ...
+
+    @abc.abstractmethod
+    def diffusion_at(self, x: Float[Array, " d"], t: Array, row: Row) -> Float[Array, "..."]:
+        """G, where a number or a vector stands for a diagonal matrix."""
+
+    def intensity_at(self, x: Float[Array, " d"], t: Array, row: Row) -> Float[Array, "d d"]:
+        """Q = G Gᵀ."""
+        return Factored(densify(self.diffusion_at(x, t, row), len(x))).dense()
+
+    def kicks(
+        self, key: PRNGKeyArray, points: Float[Array, "n d"], t: Array, row: Row
+    ) -> Float[Array, "n d"]:
+        """G ξ for each point, with ξ standard normal."""
+        count, size = points.shape
+        shape = jax.eval_shape(lambda x: self.diffusion_at(x, t, row), points[0]).shape
+        # Single-precision draws are five times faster, and far finer than any scheme's error.
+        shocks = normal(key, (count, shape[1] if len(shape) == 2 else size), jnp.float32)
+        return jax.vmap(lambda x, shock: apply(self.diffusion_at(x, t, row), shock))(
+            points, shocks.astype(points.dtype)
+        )
+
+
+def whole_steps(ratio: Float[Array, ""]) -> Int[Array, ""]:
+    """A gap's length in steps, rounded up."""
+    steps = jnp.ceil(jnp.nan_to_num(lax.stop_gradient(ratio)) * _SHRINK - SLACK)
+    return jnp.clip(steps, 1, 1.5 * STEP_LIMIT).astype(jnp.int32)
+
+
+def steps_at_rate(rate: Float[Array, ""], row: Row) -> Int[Array, ""]:
+    return whole_steps(_STEPS_PER_TIME_CONSTANT * rate * row.dt)

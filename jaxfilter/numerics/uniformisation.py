@@ -1,0 +1,45 @@
+"""The flow of a Markov chain as a Poisson mixture of the powers of one step."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .linalg import epsilon
+from .loops import repeat
+
+_TAIL = 1e-13
+_MOST_TERMS = 2**20
+
+
+def uniformise(
+    change: Callable[[Array], Array], fastest: Float[Array, ""], duration: Array, masses: Array
+) -> Array:
+    """exp(A h) p, given `change(p)` = A p and the largest exit rate. NaN past 2²⁰ terms."""
+    length = lax.stop_gradient(duration)
+    # A chain at rest still needs terms for its derivatives.
+    rate = lax.stop_gradient(jnp.maximum(fastest, 1e-3 / jnp.where(length > 0, length, 1)))
+    expected = rate * duration
+    count = _count_terms(lax.stop_gradient(expected), max(_TAIL, epsilon(masses) / 8))
+
+    def add_term(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        # Horner's rule, scaled so that every stage is a convex combination of probabilities.
+        rest, own = state
+        ratio = expected / (count - index.astype(count.dtype))
+        onward, own = ratio / (own + ratio), own / (own + ratio)
+        return own * masses + onward * rest + (onward / rate) * change(rest), own
+
+    terms = jnp.minimum(count, _MOST_TERMS).astype(jnp.int32)
+    flowed, _ = repeat(add_term, terms, _MOST_TERMS, (masses, jnp.ones_like(expected)))
+    return jnp.where(count > _MOST_TERMS, jnp.nan, jnp.maximum(flowed, 0))
+
+
+def _count_terms(expected: Float[Array, ""], tail: float) -> Float[Array, ""]:
+    """Where Chernoff's bound on the Poisson tail falls to `tail`, by Newton's method from above."""
+    depth, expected = -math.log(tail), jnp.maximum(jnp.nan_to_num(expected), 1e-6)
+    count = expected + depth + jnp.sqrt(2 * depth * expected)
+    for _ in range(2):
+        count = (count - expected + depth) / jnp.log(count / expected)
+    return jnp.ceil(count)
