@@ -68,6 +68,7 @@ from .numerics.status import FilterError, Status
 if TYPE_CHECKING:
     from . import plot
     from .experiments.comparisons import compare_controllers
+    from .experiments.filter_comparisons import compare_filters
     from .experiments.summaries import summarize
     from .experiments.sweeps import sweep
 
@@ -127,6 +128,7 @@ __all__ = [
     "Wonham",
     "carre_du_champ",
     "compare_controllers",
+    "compare_filters",
     "control",
     "datasets",
     "external",
@@ -146,6 +148,7 @@ __all__ = [
 
 _LAZY = {
     "compare_controllers": ".experiments.comparisons",
+    "compare_filters": ".experiments.filter_comparisons",
     "summarize": ".experiments.summaries",
     "sweep": ".experiments.sweeps",
 }

@@ -8,21 +8,32 @@ from typing import Any
 import optax
 
 from .. import control, filters, zoo
+from ..filters.ensemble.bucy import Form
 from ..models import Model
+from ..numerics import resampling
+from ..numerics.populations import AbstractPopulation
 from .config import Named
 
-_KINDS = {
+_KINDS: dict[str, tuple[Any, Any]] = {
     "model": (zoo, Model),
     "problem": (zoo, control.Problem),
     "filter": (filters, filters.AbstractFilter),
     "controller": (control, control.AbstractController),
     "scheme": (control, control.AbstractScheme),
     "gradient": (control, control.AbstractGradient),
+    "gain": (filters, filters.AbstractGain),
+    "form": (filters, Form),
+    "resampling": (resampling, Callable | AbstractPopulation),
     "optimizer": (optax, optax.GradientTransformation),
 }
 _PARTS: dict[Any, list[str]] = {
     control.DualEnKF: ["scheme"],
     control.PolicyGradient: ["gradient", "optimizer"],
+    filters.FeedbackParticleFilter: ["gain"],
+    filters.EnsembleKalmanBucy: ["form"],
+    filters.ParticleFilter: ["resampling"],
+    filters.BranchingFilter: ["resampling"],
+    filters.RobustParticleFilter: ["resampling"],
 }
 
 
@@ -44,6 +55,8 @@ def find(section: Named, kind: str) -> Callable[..., Any]:
 
 def build(section: Named, kind: str, changes: dict[str, Any] | None = None) -> Any:
     maker, arguments = find(section, kind), section.arguments | (changes or {})
+    if kind == "resampling" and not isinstance(maker, type) and not arguments:
+        return maker
     for part in _PARTS.get(maker, ()):
         if isinstance(arguments.get(part), str | dict):
             arguments[part] = build(_part_section(arguments[part], part), part)
@@ -77,4 +90,6 @@ def _built_in(kind: str) -> dict[str, Callable[..., Any]]:
         )
 
     makers = {name: getattr(module, name) for name in module.__all__}
-    return {name: maker for name, maker in makers.items() if makes_kind(maker)}
+    return {
+        name: maker for name, maker in makers.items() if module is resampling or makes_kind(maker)
+    }

@@ -57,6 +57,7 @@ class Rollout(_Section):
 
 
 class Comparison(_Section):
+    reference: Named | None = None
     repeats: int = Field(default=10, ge=1)
     targets: list[pydantic.PositiveFloat] = Field(default=[0.05, 0.01], min_length=1)
 
@@ -79,6 +80,7 @@ class Config(_Section):
     @pydantic.model_validator(mode="after")
     def _check_sections(self) -> "Config":
         data, simulate, sweep = self.data, self.simulate, self.sweep or Sweep()
+        comparison = self.comparison or Comparison()
         for broken, rule in [
             ((self.method is None) == (self.methods is None), "give one of [method] and [methods]"),
             ((self.model is None) == (self.problem is None), "give one of [model] and [problem]"),
@@ -90,9 +92,14 @@ class Config(_Section):
             (self.model and sweep.problem, "[sweep.problem] needs a [problem]"),
             (data and not (data.file or data.dataset), "[data] needs a `file` or a `dataset`"),
             (simulate and simulate.burn_in >= simulate.length, "`burn_in` must be below `length`"),
+            (self.model and self.rollout, "[rollout] needs a [problem]"),
             (
-                self.model and (self.methods or self.rollout),
-                "[methods] and [rollout] need a [problem]",
+                self.methods and (self.model is None) != (comparison.reference is None),
+                "[methods] need `comparison.reference` with a [model], and not with a [problem]",
+            ),
+            (
+                self.model and "targets" in comparison.model_fields_set,
+                "`comparison.targets` needs a [problem]",
             ),
             (self.comparison and not self.methods, "[comparison] needs [methods]"),
             (

@@ -1,5 +1,6 @@
 """What an experiment returns, and the experiment that filters a series."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ from ..inference import Result, filter, simulate
 from ..metrics import rmse
 from ..models import Increments, LinearObservation, Model
 from .builders import build, find
-from .config import Config
+from .config import Config, Named
 from .tables import Observations, read_table
 
 Changes = dict[str, dict[str, Any]]
@@ -28,21 +29,28 @@ class Outcome(NamedTuple):
     report: str = ""
 
 
-class FilterJob:
-    def __init__(self, config: Config) -> None:
-        assert config.model is not None and config.method is not None
-        self.config, self.sections = config, (config.model, config.method)
-        self.makers = [find(config.model, "model"), find(config.method, "filter")]
-        self.key = jax.random.key(config.seed)
+class SeriesJob:
+    """A model with its data, read or simulated."""
+
+    def __init__(self, config: Config, methods: Iterable[Named]) -> None:
+        assert config.model is not None
+        self.config, self.key = config, jax.random.key(config.seed)
+        self.makers = [find(config.model, "model"), *(find(m, "filter") for m in methods)]
         self.model: Model = build(config.model, "model")
-        self.system, self.method = self.model, build(config.method, "filter")
         if config.data is None:
             self.truth, self.data = self._simulate(self.model, self.key)
         else:
             self.truth, self.data = None, read_table(config.data, not self.model.uses_gaps)
 
-    def run(self) -> Outcome:
-        result = self._filter(self.method, self.model, self.data, self.key, progress=True)
+    def _simulate(self, model: Model, key: PRNGKeyArray) -> tuple[Any, Observations]:
+        plan, ts = self.config.simulate, None
+        assert plan is not None
+        if plan.step is not None:
+            ts = plan.step * (np.arange(plan.length) + isinstance(model.observation, Increments))
+        xs, ys = simulate(model, plan.length, ts=ts, t0=self.config.t0, key=key)
+        return xs.reshape(len(xs), -1), Observations(ys, ts)  # pyright: ignore[reportArgumentType]
+
+    def _series(self, result: Result) -> xr.Dataset:
         ys, ts, inputs = self.data
         names = self.config.data.columns if self.config.data else None
         arrays = xr.Dataset(
@@ -62,6 +70,20 @@ class FilterJob:
             if values is not None:
                 dims = ["time", dim, *(f"{name}_dim_{k}" for k in range(1, values.ndim - 1))]
                 arrays[name] = dims[: values.ndim], np.asarray(values)
+        return arrays
+
+
+class FilterJob(SeriesJob):
+    def __init__(self, config: Config) -> None:
+        assert config.model is not None and config.method is not None
+        super().__init__(config, [config.method])
+        self.sections = config.model, config.method
+        self.system, self.method = self.model, build(config.method, "filter")
+
+    def run(self) -> Outcome:
+        result = self._filter(self.method, self.model, self.data, self.key, progress=True)
+        ys, ts, _ = self.data
+        names = self.config.data.columns if self.config.data else None
         shown = ys if _observes_state(self.model) else None
         figure = plot.estimate(
             result, ts=ts, ys=shown, truth=self.truth, labels=names if shown is not None else None
@@ -70,7 +92,7 @@ class FilterJob:
             figure.axes[0 if result.probs is not None else -1].set_xlabel(
                 self.config.data.time, parse_math=False
             )
-        return Outcome(self._scores(result, self.truth), arrays, {"estimate": figure})
+        return Outcome(self._scores(result, self.truth), self._series(result), {"estimate": figure})
 
     def trial(self, key: PRNGKeyArray, changes: Changes) -> dict[str, Array]:
         model = build(self.sections[0], "model", changes["model"])
@@ -78,14 +100,6 @@ class FilterJob:
         fresh = self.config.sweep is not None and self.config.sweep.fresh_data
         truth, data = self._simulate(model, key) if fresh else (self.truth, self.data)
         return self._scores(self._filter(method, model, data, key), truth)
-
-    def _simulate(self, model: Model, key: PRNGKeyArray) -> tuple[Any, Observations]:
-        plan, ts = self.config.simulate, None
-        assert plan is not None
-        if plan.step is not None:
-            ts = plan.step * (np.arange(plan.length) + isinstance(model.observation, Increments))
-        xs, ys = simulate(model, plan.length, ts=ts, t0=self.config.t0, key=key)
-        return xs.reshape(len(xs), -1), Observations(ys, ts)  # pyright: ignore[reportArgumentType]
 
     def _filter(
         self, method: Any, model: Model, data: Observations, key: Any, progress: bool = False

@@ -13,6 +13,7 @@ from ..models.external import External
 from . import store
 from .config import Config, Sweep
 from .control_jobs import ComparisonJob, ControlJob
+from .filter_comparison_job import FilterComparisonJob
 from .jobs import FilterJob
 from .summaries import summarize
 from .sweeps import sweep
@@ -20,7 +21,10 @@ from .sweeps import sweep
 
 def run_experiment(config: Config, name: str, out: Path | None, overwrite: bool) -> None:
     """Run it once and then as a sweep, print the tables, and write the results and figures."""
-    job = (FilterJob if config.model else ComparisonJob if config.methods else ControlJob)(config)
+    if config.model:
+        job = (FilterComparisonJob if config.methods else FilterJob)(config)
+    else:
+        job = (ComparisonJob if config.methods else ControlJob)(config)
     identity = store.fingerprint(config, job.data, job.makers)
     folder = store.choose_folder(out, name, identity, overwrite)
 
@@ -33,7 +37,7 @@ def run_experiment(config: Config, name: str, out: Path | None, overwrite: bool)
         results[label] = np.asarray(score)
         shown = f"{score:,}" if isinstance(score, int) else f"{score:.6f}"
         print(f"  {label:<20}{shown:>16}", flush=True)
-    if config.sweep is not None and not isinstance(job, ComparisonJob):
+    if config.sweep is not None and isinstance(job, FilterJob | ControlJob):
         table = _run_sweep(job, config.sweep, config.seed)
         results = results.merge(table.rename({name: f"sweep_{name}" for name in table.data_vars}))
         for label in map(str, table.data_vars):

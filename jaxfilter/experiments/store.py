@@ -15,7 +15,7 @@ from .config import Config
 FORMAT_VERSION = 1
 RESULTS = "results.nc"
 _SCORES = ["log_likelihood", "rmse", "gain_error", "rollout_cost", "final_distance"]
-_FIGURES = ["estimate", "convergence", "transient", "rollout", "comparison"]
+_FIGURES = ["estimate", "convergence", "transient", "rollout", "comparison", "density"]
 _FIGURES += [f"sweep_{score}" for score in _SCORES]
 
 

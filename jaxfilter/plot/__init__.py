@@ -2,6 +2,16 @@
 
 from .control import comparison, convergence, rollout, transient
 from .estimates import estimate
+from .filters import accuracy, density
 from .sweeps import sweep
 
-__all__ = ["comparison", "convergence", "estimate", "rollout", "sweep", "transient"]
+__all__ = [
+    "accuracy",
+    "comparison",
+    "convergence",
+    "density",
+    "estimate",
+    "rollout",
+    "sweep",
+    "transient",
+]
