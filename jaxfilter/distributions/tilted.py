@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ..numerics.derivatives import tangent_only
+from ..numerics.fusion import computed_once
 from ..numerics.linalg import (
     clipped_root,
     diagonal,
@@ -26,6 +27,7 @@ from ..numerics.linalg import (
 )
 from ..numerics.quadrature import Lattice
 from ..numerics.random import normal, uniform
+from ..numerics.rules import with_rule
 from ..numerics.status import Status, first_failure, flag
 from ..numerics.trees import as_float, as_function
 from .base import AbstractDistribution, Draw
@@ -62,7 +64,11 @@ class LogCosh(eqx.Module):
 
     def __call__(self, x: Float[Array, " d"], t: Any = None) -> Float[Array, ""]:
         z = matvec(self.slope, x) + self.offset
-        return short_sum(jnp.logaddexp(z, -z) - math.log(2))
+        return short_sum(with_rule(_log_cosh, lambda _, at, by: jnp.tanh(at[0]) * by[0], z))
+
+
+def _log_cosh(z: Array) -> Array:
+    return jnp.abs(z) + jnp.log((1 + jnp.exp(-2 * jnp.abs(z))) / 2)
 
 
 class Summary(NamedTuple):
@@ -152,10 +158,11 @@ class TiltedGaussian(AbstractDistribution):
         status = flag((rim > 1e-5) | (ripple > 0.1), Status.UNRESOLVED)
         return Summary(mean + matvec(root, centre), sandwich(root, spread), nodes.log_mass, status)
 
-    def quadrature(self, n: int | None = None) -> Particles:
-        """The law on `n` nodes per axis."""
-        nodes = self._adapted(n)
-        return Particles(self._place(nodes.white).T, self._log_weights(nodes.white))
+    def quadrature(self, n: int | None = None) -> tuple[Lattice, Array, Array, Float[Array, " n"]]:
+        """A lattice, the centre and root that lay it over the law, and its nodes' weights."""
+        nodes, root = self._adapted(n), clipped_root(self.base.cov)
+        centre = self.base.mean + matvec(root, nodes.centre)
+        return self._lattice(n), centre, matmul(root, nodes.root), nodes.weights
 
     def log_prob(self, x: Any) -> Float[Array, ""]:
         """The log density at `x`; NaN if the covariance is singular."""
@@ -165,7 +172,8 @@ class TiltedGaussian(AbstractDistribution):
     def expect(self, f: Callable[[Array], Any]) -> Any:
         def expect_one(law: TiltedGaussian) -> Any:
             if not isinstance(law.potential, LogCosh):
-                return law.quadrature().expect(f)
+                nodes = law._adapted(None)
+                return Particles(law._place(nodes.white).T, law._log_weights(nodes.white)).expect(f)
             log_weights, shifts = law._components(law.potential)
             return Particles(shifts, log_weights).expect(
                 lambda shift: law.base.expect(lambda x: f(x + shift))
@@ -203,7 +211,7 @@ class TiltedGaussian(AbstractDistribution):
                 f"Quadrature over a TiltedGaussian works in up to 4 dimensions; got {self.size}. "
                 "Benes with a LogCosh potential needs none."
             )
-        return Lattice.of(self.size, n or _NODES_PER_AXIS[self.size])
+        return Lattice(self.size, n or _NODES_PER_AXIS[self.size])
 
     def _place(self, white: Float[Array, "d n"]) -> Float[Array, "d n"]:
         return self.base.mean[:, None] + matmul(clipped_root(self.base.cov), white)
@@ -218,11 +226,12 @@ class TiltedGaussian(AbstractDistribution):
 
         def lay(law: TiltedGaussian, centre: Array, cov: Array) -> _Nodes:
             root = small_cholesky(cov)
-            white = centre[:, None] + matmul(root, jnp.asarray(lattice.nodes, root.dtype))
-            log_weights = law._log_weights(white)
+            white = centre[:, None] + matmul(root, lattice.nodes(root.dtype))
+            log_weights = computed_once(law._log_weights(white))
             total = jax.nn.logsumexp(log_weights)
             cells = jnp.log(diagonal(root) * lattice.spacing / math.sqrt(2 * math.pi))
-            return _Nodes(centre, root, white, jnp.exp(log_weights - total), total + cells.sum())
+            weights = computed_once(jnp.exp(log_weights - total))
+            return _Nodes(centre, root, white, weights, total + cells.sum())
 
         centre, cov = jnp.zeros_like(fixed.base.mean), identity_like(fixed.base.cov)
         if isinstance(fixed.potential, LogCosh):
@@ -252,9 +261,8 @@ class TiltedGaussian(AbstractDistribution):
         def step(white: Array, key: PRNGKeyArray) -> tuple[Array, None]:
             first, second = jax.random.split(key)
             offer = nodes.centre[:, None] + matmul(root, normal(first, white.shape, white.dtype))
-            taken = jnp.log(uniform(second, (n,), white.dtype)) < log_ratio(offer) - log_ratio(
-                white
-            )
+            gain = log_ratio(offer) - log_ratio(white)
+            taken = jnp.log(uniform(second, (n,), white.dtype)) < gain
             return jnp.where(taken[None, :], offer, white), None
 
         start = Particles(nodes.white.T, jnp.log(nodes.weights)).draw(start_key, n).points.T

@@ -8,6 +8,7 @@ import abc
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ..models import Model, Row
@@ -45,7 +46,7 @@ class AbstractFlowingFilter(AbstractContinuousFilter):
         """The same belief, made ready for the next step."""
         return carry
 
-    def inspect(self, carry: Any) -> tuple[Any, dict[str, Array]]:
+    def inspect(self, before: Any, after: Any) -> tuple[Any, dict[str, Array]]:
         """The status and diagnostics of a carry."""
         return Status.OK, {}
 
@@ -77,9 +78,9 @@ class AbstractFlowingFilter(AbstractContinuousFilter):
             return self.tidy(model, state[0]), state[1]
 
         start = carry, jnp.zeros_like(row.dt)
-        (carry, term), status = integrate(field, start, *pace_of(dynamics, row), tidy)
-        found, diagnostics = self.inspect(carry)
-        return carry, Info(term, first_failure(found, status), diagnostics)
+        (after, term), status = integrate(field, start, *pace_of(dynamics, row), tidy)
+        found, diagnostics = self.inspect(*lax.stop_gradient((carry, after)))
+        return after, Info(term, first_failure(found, status), diagnostics)
 
 
 def pace_of(dynamics: AbstractDiffusion | None, row: Row) -> tuple[Float[Array, ""], int]:

@@ -4,6 +4,7 @@ The scheme is pathwise, and of second order on a smooth path.
 """
 
 import abc
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from ..models import Model, Row
 from ..models.continuous import AbstractContinuousDynamics, Span
+from ..numerics.fusion import computed_once
+from ..numerics.loops import any_in_batch
 from ..numerics.status import Status, first_failure, flag
 from ..numerics.trees import compiled
 from .base import Info, Key
@@ -80,10 +83,19 @@ def weigh_masses(
     masses: Float[Array, "*shape"], log_weights: Float[Array, " n"]
 ) -> tuple[Float[Array, "*shape"], Float[Array, ""]]:
     """Bayes' rule for masses that sum to one."""
-    log_weights = log_weights.reshape(masses.shape)
-    top = lax.stop_gradient(jnp.where(masses == 0, -jnp.inf, log_weights).max())
-    # An empty node may be far likelier than any other, and must not overflow.
-    limit = jnp.log(jnp.finfo(masses.dtype).max) / 2
-    masses = masses * jnp.exp(jnp.minimum(log_weights - top, limit))
-    total = masses.sum()
-    return masses / total, jnp.where(top == -jnp.inf, top, top + jnp.log(total))
+    flat, log_weights = masses.ravel(), computed_once(log_weights)
+
+    def weighed(top: Array) -> tuple[Array, Array, Array]:
+        # An empty node may be far likelier than any other, and must not overflow.
+        limit = -math.log(jnp.finfo(flat.dtype).tiny)
+        weights = jnp.exp(jnp.minimum(log_weights - lax.stop_gradient(top), limit))
+        return weights, jnp.sum(weights * flat), lax.stop_gradient(top)
+
+    def from_the_likeliest_mass() -> tuple[Array, Array, Array]:
+        return weighed(jnp.max(log_weights + jnp.log(lax.stop_gradient(flat))))
+
+    usual = weighed(log_weights.max())
+    faint = any_in_batch(usual[1] < jnp.finfo(flat.dtype).tiny ** 0.25)
+    weights, total, top = lax.cond(faint, from_the_likeliest_mass, lambda: usual)
+    term = jnp.where((top == -jnp.inf) | (total == 0), -jnp.inf, top + jnp.log(total))
+    return (flat * weights / total).reshape(masses.shape), term

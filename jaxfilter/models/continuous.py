@@ -11,6 +11,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
 from ..distributions import Draw
 from ..distributions.covariance import Factored, apply, densify
+from ..numerics.derivatives import depends_on
+from ..numerics.linalg import matmul
 from ..numerics.loops import repeat
 from ..numerics.random import normal
 from .dynamics import AbstractDynamics
@@ -28,7 +30,7 @@ _STEPS_PER_TIME_CONSTANT, _MOST_STEPS = 10, 1024
 class Span(NamedTuple):
     """One of the equal steps that cover a gap. `share` is its part of the gap."""
 
-    index: Int[Array, ""]
+    number: Int[Array, ""]
     start: Float[Array, ""]
     length: Float[Array, ""]
     share: Float[Array, ""]
@@ -54,7 +56,7 @@ class Span(NamedTuple):
 
     def half(self, second: bool) -> "Span":
         start = self.middle if second else self.start
-        return Span(2 * self.index + int(second), start, self.length / 2, self.share / 2)
+        return Span(2 * self.number + int(second), start, self.length / 2, self.share / 2)
 
 
 class AbstractContinuousDynamics(AbstractDynamics):
@@ -102,16 +104,20 @@ class AbstractDiffusion(AbstractContinuousDynamics):
         return Factored(densify(self.diffusion_at(x, t, row), len(x))).dense()
 
     def kicks(
-        self, key: PRNGKeyArray, points: Float[Array, "n d"], t: Array, row: Row
-    ) -> Float[Array, "n d"]:
-        """G ξ for each point, with ξ standard normal."""
-        count, size = points.shape
-        shape = jax.eval_shape(lambda x: self.diffusion_at(x, t, row), points[0]).shape
+        self, key: PRNGKeyArray, columns: Float[Array, "d n"], t: Array, row: Row
+    ) -> Float[Array, "d n"]:
+        """G ξ for the state in each column, with ξ standard normal."""
+
+        def matrix_at(x: Array) -> Array:
+            return self.diffusion_at(x, t, row)
+
+        (size, count), matrix = columns.shape, matrix_at(columns[:, 0])
         # Single-precision draws are five times faster, and far finer than any scheme's error.
-        shocks = normal(key, (count, shape[1] if len(shape) == 2 else size), jnp.float32)
-        return jax.vmap(lambda x, shock: apply(self.diffusion_at(x, t, row), shock))(
-            points, shocks.astype(points.dtype)
-        )
+        shocks = normal(key, (matrix.shape[1] if matrix.ndim == 2 else size, count), jnp.float32)
+        shocks = shocks.astype(columns.dtype)
+        if depends_on(matrix_at, columns[:, 0]):
+            return jax.vmap(lambda x, shock: apply(matrix_at(x), shock), 1, 1)(columns, shocks)
+        return matmul(matrix, shocks) if matrix.ndim == 2 else matrix.reshape(-1, 1) * shocks
 
 
 def whole_steps(ratio: Float[Array, ""]) -> Int[Array, ""]:

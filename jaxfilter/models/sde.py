@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
 from ..distributions import Draw
 from ..numerics.angles import as_angles, wrap
+from ..numerics.fusion import computed_once
 from ..numerics.integrators import heun, runge_kutta
 from ..numerics.linalg import safe_sqrt
 from ..numerics.status import Status, flag, poison
@@ -95,15 +96,17 @@ class SDE(AbstractDiffusion):
     def propagate(self, key: PRNGKeyArray, points: Shaped[Array, "n ..."], row: Row) -> Draw:
         # Steps add up apart from the start, which would round small ones away.
         def step(span: Span, offsets: Array) -> Array:
-            return self._step(jax.random.fold_in(key, span.index), points, offsets, row, span)
+            return self._step(jax.random.fold_in(key, span.number), points.T, offsets, row, span)
 
-        return Draw(wrap(points + self.cover(row, step, jnp.zeros_like(points)), self.angles))
+        return Draw(
+            wrap((points.T + self.cover(row, step, jnp.zeros_like(points.T))).T, self.angles)
+        )
 
     def cross(
         self, key: PRNGKeyArray, points: Shaped[Array, "n ..."], row: Row, span: Span
     ) -> Draw:
-        offsets = self._step(key, points, jnp.zeros_like(points), row, span)
-        return Draw(wrap(points + offsets, self.angles))
+        offsets = self._step(key, points.T, jnp.zeros_like(points.T), row, span)
+        return Draw(wrap(computed_once(points.T + offsets).T, self.angles))
 
     def cover(self, row: Row, body: Callable[[Span, Carry], Carry], carry: Carry) -> Carry:
         return poison(super().cover(row, body, carry), self.count_steps(row) > self.step_bound)
@@ -114,12 +117,14 @@ class SDE(AbstractDiffusion):
         return flag(self.count_steps(row) > self.step_bound, Status.TOO_MANY_STEPS)
 
     def _step(
-        self, key: PRNGKeyArray, points: Array, offsets: Array, row: Row, span: Span
+        self, key: PRNGKeyArray, columns: Array, offsets: Array, row: Row, span: Span
     ) -> Array:
+        """A step of states that have a column each, the way round that vectorises best."""
+
         def field(offsets: Array, t: Array) -> Array:
-            return jax.vmap(lambda x: self.drift_at(x, t, row))(points + offsets)
+            return jax.vmap(lambda x: self.drift_at(x, t, row), 1, 1)(columns + offsets)
 
         if self.diffusion is None:
             return runge_kutta(field, offsets, span.start, span.length)
-        kicks = safe_sqrt(span.length) * self.kicks(key, points + offsets, span.start, row)
+        kicks = safe_sqrt(span.length) * self.kicks(key, columns + offsets, span.start, row)
         return heun(field, offsets, span.start, span.length, kicks)

@@ -249,6 +249,11 @@ def clipped_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return _each_column(take_column, symmetrise(matrix))[1].T
 
 
+def whitening(root: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """The inverse of a `clipped_root`, with a unit in place of each zero pivot."""
+    return invert_lower(root + jnp.diag((diagonal(root) == 0).astype(root.dtype)))
+
+
 def _each_column(step: Callable[..., tuple[Array, Array]], rows: Array) -> tuple[Array, Array]:
     if len(rows) > _UNROLLED_ELIMINATION:
         return lax.scan(step, rows, jnp.arange(len(rows), dtype=jnp.int32))

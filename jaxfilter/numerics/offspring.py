@@ -5,6 +5,7 @@ from jax import lax
 from jax import random as jr
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
+from .fusion import computed_once
 from .loops import running_max, running_sum
 from .random import split, uniform
 
@@ -53,15 +54,19 @@ def sum_tree(leaves: Array) -> list[Array]:
 
 def draw_leaves(key: PRNGKeyArray, tree: list[Array], n: int) -> Int[Array, " n"]:
     """Independent draws from a tree of weights, never of a zero. Rounding does not build up."""
-    heap = jnp.concatenate([tree[0], *tree])
+    # Each node's left weight, or infinity where rounding must not lead on to an empty right.
+    splits = [jnp.where(below[1::2] > 0, below[::2], jnp.inf) for below in tree[1:]]
+    heap = jnp.concatenate([tree[0], *splits])
 
     def descend(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         node, rest = state
-        left, right = (heap.at[2 * node + k].get(mode="promise_in_bounds") for k in (0, 1))
-        onward = (rest >= left) & (right > 0)
+        left = computed_once(
+            heap.at[node].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        )
+        onward = rest >= left
         return 2 * node + onward.astype(jnp.int32), jnp.where(onward, rest - left, rest)
 
-    start = jnp.ones(n, jnp.int32), heap[1] * uniform(key, (n,), heap.dtype)
+    start = jnp.ones(n, jnp.int32), heap[0] * uniform(key, (n,), heap.dtype)
     return lax.fori_loop(0, len(tree) - 1, descend, start)[0] - len(tree[-1])
 
 
@@ -73,7 +78,7 @@ def replace_some(
     Few leave in a short step, so replacements are drawn in rounds until there are enough.
     """
     n, (leave_key, draw_key) = len(weights), split(key)
-    leaving = uniform(leave_key, (n,), weights.dtype) >= keep
+    leaving = uniform(leave_key, (n,), jnp.float32).astype(weights.dtype) >= keep
     ranks, tree = running_sum(leaving.astype(jnp.int32)), sum_tree(weights)
     size = max(-(-n // _REPLACEMENT_ROUNDS), min(n, 64))
 

@@ -22,7 +22,7 @@ _RUNGE_KUTTA_PACE = 0.25
 
 
 def cross_unit_interval(
-    step: Callable[[State, Array, Callable[[Array], Array], Array], State | Any],
+    step: Callable[[State, Array, Callable[[Array], Array], Array], tuple[State, Array]],
     state: State,
     longest: Float[Array, ""],
     bound: int = MOST_STEPS,

@@ -56,7 +56,9 @@ class RandomPopulation(AbstractPopulation):
     def select(self, key: PRNGKeyArray, log_weights: Float[Array, " slots"], n: int) -> Selection:
         slots, level = len(log_weights), jax.nn.logsumexp(log_weights) - math.log(n)
         shares = jnp.exp(log_weights - level)
-        extra = uniform(key, (slots,), shares.dtype) < shares % 1
+        extra = uniform(key, (slots,), jnp.float32).astype(shares.dtype) < shares - jnp.floor(
+            shares
+        )
         counts = shares.astype(jnp.int32) + extra.astype(jnp.int32)
         total = counts.sum(dtype=jnp.int32)
         status = first_failure(

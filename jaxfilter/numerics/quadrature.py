@@ -1,8 +1,6 @@
 """Rules for expectations under a law that has been brought to mean 0 and covariance I."""
 
-import functools
-import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -37,54 +35,35 @@ def gauss_hermite(size: int, order: int | None) -> tuple[np.ndarray, np.ndarray]
 
 
 class Lattice(NamedTuple):
-    """Evenly spaced nodes, which unlike Gauss-Hermite nodes also resolve several modes.
+    """`n` even nodes per axis, out to seven standard deviations.
 
-    Attributes:
-        nodes: One column for each.
-        spacing: The distance between neighbours.
-        gauges: A row that marks the outermost nodes, then rows of alternating signs by axis.
+    Unlike Gauss-Hermite nodes, they also resolve several modes.
     """
 
-    nodes: np.ndarray
-    spacing: float
-    gauges: np.ndarray
+    size: int
+    n: int
 
-    @classmethod
-    def of(cls, size: int, n: int) -> "Lattice":
-        """`n` nodes per axis, out to seven standard deviations."""
-        index = np.indices((n,) * size).reshape(size, -1)
-        spacing = 2 * _LATTICE_REACH / (n - 1)
-        rim = ((index == 0) | (index == n - 1)).any(axis=0)
-        return cls(spacing * index - _LATTICE_REACH, spacing, np.vstack([rim, 1 - 2 * (index % 2)]))
+    @property
+    def axis(self) -> np.ndarray:
+        return np.linspace(-_LATTICE_REACH, _LATTICE_REACH, self.n)
+
+    @property
+    def spacing(self) -> float:
+        return 2 * _LATTICE_REACH / (self.n - 1)
+
+    def nodes(self, dtype: Any) -> Float[Array, "d n"]:
+        return jnp.asarray(self.axis[self._indices()], dtype)
 
     def defects(self, weights: Float[Array, " n"]) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """The mass on the rim, and how far odd and even nodes disagree.
 
         For smooth modes, the error of the rule is about the fourth power of the latter.
         """
-        sums = jnp.matmul(jnp.asarray(self.gauges, weights.dtype), weights, precision="highest")
+        indices = self._indices()
+        rim = ((indices == 0) | (indices == self.n - 1)).any(axis=0)
+        gauges = jnp.asarray(np.vstack([rim, 1 - 2 * (indices % 2)]), weights.dtype)
+        sums = jnp.matmul(gauges, weights, precision="highest")
         return sums[0], jnp.abs(sums[1:]).max()
 
-
-def polynomials(z: Float[Array, " d"], degree: int) -> Float[Array, " b"]:
-    """The polynomials of degrees 1 to `degree` that are orthonormal under the standard normal."""
-    table = [jnp.ones_like(z), z]
-    for k in range(1, degree):
-        table.append((z * table[k] - k**0.5 * table[k - 1]) / (k + 1) ** 0.5)
-
-    def product(axes: tuple[int, ...]) -> Array:
-        factors = (table[axes.count(axis)][axis] for axis in sorted(set(axes)))
-        return functools.reduce(jnp.multiply, factors)
-
-    choose = functools.partial(itertools.combinations_with_replacement, range(len(z)))
-    return jnp.stack([product(axes) for k in range(1, degree + 1) for axes in choose(k)])
-
-
-def hermite_functions(count: int, z: np.ndarray) -> np.ndarray:
-    """The first orthonormal Hermite functions at `z`, and two derivatives: `(3, count, len(z))`."""
-    rows = [np.zeros_like(z), np.pi**-0.25 * np.exp(-(z**2) / 2)]
-    for k in range(count):
-        rows.append((2**0.5 * z * rows[-1] - k**0.5 * rows[-2]) / (k + 1) ** 0.5)
-    table, k = np.array(rows), np.arange(count)[:, None]
-    slopes = np.sqrt(k / 2) * table[:-2] - np.sqrt((k + 1) / 2) * table[2:]
-    return np.stack([table[1:-1], slopes, (z**2 - 2 * k - 1) * table[1:-1]])
+    def _indices(self) -> np.ndarray:
+        return np.indices((self.n,) * self.size).reshape(self.size, -1)

@@ -12,6 +12,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Key, PRNGKeyArray, UInt32
 
+from .fusion import computed_once
+
 Keys = Key[Array, " count"]
 
 
@@ -60,13 +62,14 @@ def split(key: PRNGKeyArray, count: int = 2) -> Keys:
 
 def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
     """Standard normal draws from Philox, which on CPU is up to five times faster than Threefry."""
-    # Without the barrier, XLA may repeat the generator inside each operation that reads it.
-    return lax.optimization_barrier(jax.random.normal(_philox(key), shape, dtype))
+    lowest = np.nextafter(np.array(-1, dtype), np.array(0, dtype))
+    levels = computed_once(jax.random.uniform(_philox(key), (math.prod(shape),), dtype, lowest, 1))
+    return computed_once(math.sqrt(2) * lax.erf_inv(levels)).reshape(shape)
 
 
 def uniform(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
     """Draws from [0, 1), in the way of `normal`."""
-    return lax.optimization_barrier(jax.random.uniform(_philox(key), shape, dtype))
+    return computed_once(jax.random.uniform(_philox(key), shape, dtype))
 
 
 def draw_words(key: PRNGKeyArray, count: int, shape: tuple[int, ...]) -> UInt32[Array, "count k"]:

@@ -11,13 +11,20 @@ from .linalg import epsilon
 from .loops import repeat
 
 _TAIL = 1e-13
-_MOST_TERMS = 2**20
+_MOST_TERMS, _BLOCK = 2**20, 16
 
 
 def uniformise(
-    change: Callable[[Array], Array], fastest: Float[Array, ""], duration: Array, masses: Array
-) -> Array:
-    """exp(A h) p, given `change(p)` = A p and the largest exit rate. NaN past 2²⁰ terms."""
+    change: Callable[[Array], Array],
+    fastest: Float[Array, ""],
+    duration: Array,
+    masses: Float[Array, " n"],
+    watched: Float[Array, " n"],
+) -> tuple[Float[Array, " n"], Float[Array, ""]]:
+    """exp(A h) p, given `change(p)` = A p and the largest exit rate. NaN past 2²⁰ terms.
+
+    The partial sums trace the flow, and the second result is their largest `watched` mass.
+    """
     length = lax.stop_gradient(duration)
     # A chain at rest still needs terms for its derivatives.
     rate = lax.stop_gradient(jnp.maximum(fastest, 1e-3 / jnp.where(length > 0, length, 1)))
@@ -29,11 +36,22 @@ def uniformise(
         rest, own = state
         ratio = expected / (count - index.astype(count.dtype))
         onward, own = ratio / (own + ratio), own / (own + ratio)
-        return own * masses + onward * rest + (onward / rate) * change(rest), own
+        return own * masses + onward * rest + onward / rate * change(rest), own
+
+    def add_block(block: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        first, (rest, own, most) = block * _BLOCK, state
+        rest, own = repeat(
+            lambda i, s: add_term(first + i, s),
+            jnp.minimum(terms - first, _BLOCK),
+            _BLOCK,
+            (rest, own),
+        )
+        return rest, own, lax.stop_gradient(jnp.maximum(most, jnp.sum(watched * rest)))
 
     terms = jnp.minimum(count, _MOST_TERMS).astype(jnp.int32)
-    flowed, _ = repeat(add_term, terms, _MOST_TERMS, (masses, jnp.ones_like(expected)))
-    return jnp.where(count > _MOST_TERMS, jnp.nan, jnp.maximum(flowed, 0))
+    start = masses, jnp.ones_like(expected), jnp.zeros_like(expected)
+    flowed, _, most = repeat(add_block, -(-terms // _BLOCK), _MOST_TERMS // _BLOCK, start)
+    return jnp.where(count > _MOST_TERMS, jnp.nan, jnp.maximum(flowed, 0)), most
 
 
 def _count_terms(expected: Float[Array, ""], tail: float) -> Float[Array, ""]:

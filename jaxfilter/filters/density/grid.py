@@ -13,6 +13,7 @@ from ...distributions import AbstractDistribution, GridDensity
 from ...distributions.grid import marginal, mesh
 from ...models import Model, Row
 from ...models.continuous import Span
+from ...numerics.linalg import safe_sqrt
 from ...numerics.status import Status, first_failure, flag
 from ...numerics.trees import as_float, as_sizes
 from ..base import Key
@@ -46,14 +47,28 @@ class Grid(eqx.Module):
         upwind_mass = self.upwind_mass if upwind_mass is None else upwind_mass
         return Grid(self.axes, masses, upwind_mass, self.angles)
 
-    def density(self) -> GridDensity:
-        return GridDensity.from_masses(self.axes, self.masses, self.angles)
+    def rim(self) -> Float[Array, " n"]:
+        """1 at the nodes near an edge."""
+        shape = self.masses.shape
+        widths = [0 if k in self.angles else math.ceil(_RIM * n) for k, n in enumerate(shape)]
+        inner = jnp.zeros(
+            [n - 2 * w for n, w in zip(shape, widths, strict=True)], self.masses.dtype
+        )
+        return jnp.pad(inner, [(w, w) for w in widths], constant_values=1).ravel()
+
+    def var(self) -> Float[Array, " d"]:
+        def of(k: int) -> Array:
+            masses, angles = marginal(self.masses, k, len(self.axes)), (0,) * (k in self.angles)
+            return GridDensity.from_masses(self.axes[k : k + 1], masses, angles).var
+
+        return jnp.concatenate([of(k) for k in range(len(self.axes))])
 
 
 class _Plan(NamedTuple):
     """`stencil` is None if the dynamics change from row to row."""
 
     axes: tuple[Array, ...]
+    columns: Float[Array, "d n"]
     stencil: Stencil | None
 
 
@@ -70,7 +85,7 @@ class GridFilter(AbstractSplittingFilter):
         bounds: `(low, high)`, for all axes or for each. An angle always covers its whole turn. By
             default the box reaches 8 standard deviations of the prior, once one unit of time has
             added its noise.
-        tol: The largest `boundary_mass`, which is the probability in the outer 2% of an axis.
+        tol: The largest `boundary_mass`, which is the probability in the outer 2% of any axis.
 
     Example:
         >>> model = jf.Model(
@@ -101,7 +116,8 @@ class GridFilter(AbstractSplittingFilter):
         def build(row: Row) -> Stencil:
             return build_stencil(dynamics, axes, Span.of(row).middle, row)
 
-        return with_plan(self, _Plan(axes, None if varies_by_row(build, row) else build(row)))
+        stencil = None if varies_by_row(build, row) else build(row)
+        return with_plan(self, _Plan(axes, mesh(axes).T, stencil))
 
     def init(self, model: Model, key: Key = None) -> Grid:
         prior, angles = known_prior(model, key, self), diffusion_of(model, self).angles
@@ -109,10 +125,10 @@ class GridFilter(AbstractSplittingFilter):
         return Grid(axes, masses_on(prior, axes, angles), jnp.zeros_like(axes[0][0]), angles)
 
     def belief(self, carry: Grid) -> GridDensity:
-        return carry.density()
+        return GridDensity.from_masses(carry.axes, carry.masses, carry.angles)
 
     def nodes(self, carry: Grid) -> Float[Array, "n d"]:
-        return mesh(carry.axes)
+        return mesh(carry.axes) if self.plan is None else self.plan.columns.T
 
     def weigh(self, carry: Grid, log_weights: Float[Array, " n"]) -> tuple[Grid, Float[Array, ""]]:
         masses, term = weigh_masses(carry.masses, log_weights)
@@ -125,19 +141,20 @@ class GridFilter(AbstractSplittingFilter):
     def move(self, model: Model, carry: Grid, row: Row, span: Span) -> tuple[Grid, Int[Array, ""]]:
         stencil = self.plan and self.plan.stencil
         stencil = stencil or build_stencil(diffusion_of(model, self), carry.axes, span.middle, row)
-        masses = stencil.evolve(carry.masses, span.length)
-        upwind_mass = lax.stop_gradient(jnp.where(stencil.upwind, masses, 0).sum())
-        return carry.holding(masses, upwind_mass), flag(stencil.skewed, Status.SKEWED_GRID)
+        masses, rim = stencil.evolve(carry.masses.ravel(), span.length, carry.rim())
+        upwind_mass = lax.stop_gradient(jnp.sum(stencil.upwind * masses))
+        status = first_failure(
+            flag(~(jnp.all(spacings(carry.axes) > 0) & (self.tol > 0)), Status.INVALID_SETTING),
+            flag(stencil.skewed, Status.SKEWED_GRID),
+            flag(rim > self.tol, Status.AT_BOUNDARY),
+        )
+        return carry.holding(masses.reshape(carry.masses.shape), upwind_mass), status
 
     def inspect(self, before: Grid, after: Grid) -> tuple[Int[Array, ""], dict[str, Array]]:
-        steps, rims = spacings(after.axes), [jnp.zeros_like(self.tol)]
-        for k, axis in enumerate(after.axes):
-            if k not in after.angles:
-                line, width = marginal(after.masses, k, len(steps)), math.ceil(_RIM * len(axis))
-                rims.append(line[:width].sum() + line[-width:].sum())
-        boundary_mass, var = jnp.stack(rims).max(), after.density().var
+        steps, var = spacings(after.axes), after.var()
+        boundary_mass = jnp.sum(after.rim() * after.masses.ravel())
         # A start that is known may be narrower than a cell, but the data must not make it so.
-        pinched = (var < (steps / 2) ** 2) & (var < 0.999 * before.density().var)
+        pinched = (var < (steps / 2) ** 2) & (var < 0.999 * before.var())
         status = first_failure(
             flag(~(jnp.all(steps > 0) & (self.tol > 0)), Status.INVALID_SETTING),
             flag(boundary_mass > self.tol, Status.AT_BOUNDARY),
@@ -162,8 +179,8 @@ class GridFilter(AbstractSplittingFilter):
         if bounds is None:
             prior = known_prior(model, None, self)
             noise = dynamics.intensity_at(prior.mean, Span.of(row).start, row).diagonal()
-            reach = _REACH * jnp.sqrt(prior.var + jnp.nan_to_num(noise))
-            bounds = lax.stop_gradient(jnp.stack([prior.mean - reach, prior.mean + reach], axis=1))
+            reach = _REACH * safe_sqrt(prior.var + noise)
+            bounds = jnp.stack([prior.mean - reach, prior.mean + reach], axis=1)
         if bounds.shape not in ((2,), (size, 2)):
             raise ValueError(f"`bounds` must have shape (2,) or ({size}, 2); got {bounds.shape}.")
         bounds = jnp.broadcast_to(bounds, (size, 2)).astype(row.dt.dtype)

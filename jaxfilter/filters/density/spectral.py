@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -17,9 +16,9 @@ from ...distributions import AbstractDistribution, GridDensity
 from ...distributions.grid import mesh
 from ...models import Model, Row
 from ...models.continuous import AbstractDiffusion, Span
+from ...numerics.bases import contract, hermite_functions
 from ...numerics.integrators import exponential, exponential_action
 from ...numerics.linalg import matvec
-from ...numerics.quadrature import hermite_functions
 from ...numerics.status import Status, first_failure, flag
 from ...numerics.trees import as_float, as_sizes, float_type
 from ..base import Key
@@ -29,7 +28,6 @@ from ..continuous import (
     reusing,
     usual_row,
     varies_by_row,
-    varies_within,
     with_plan,
 )
 from ..splitting import AbstractSplittingFilter
@@ -68,18 +66,18 @@ class Series(eqx.Module):
 
     def values(self) -> Float[Array, "..."]:
         tables = [_basis(n).tables[0] for n in self.coefficients.shape]
-        return _contract(self.coefficients, tables)
+        return contract(self.coefficients, tables)
 
     def fitted_to(self, values: Float[Array, "..."]) -> "Series":
         tables = [_basis(n).tables[0].T for n in self.coefficients.shape]
-        return self.holding(_contract(values, tables))
+        return self.holding(contract(values, tables))
 
     def holding(self, coefficients: Array) -> "Series":
         return Series(coefficients.reshape(self.coefficients.shape), self.centre, self.scale)
 
     def mass(self) -> Float[Array, ""]:
         tables = [_basis(n).tables[0].sum(1) for n in self.coefficients.shape]
-        return _contract(self.coefficients, tables)
+        return contract(self.coefficients, tables)
 
     def normalised(self) -> "Series":
         return self.holding(self.coefficients / self.mass())
@@ -129,9 +127,8 @@ class SpectralFilter(AbstractSplittingFilter):
 
         if len(rows.y) == 1 or varies_by_row(build, row):
             return self
-        span = dynamics.span(row) if model.is_observed_continuously else Span.of(row)
         operator = build(row)
-        return with_plan(self, _Plan(operator, exponential(operator, span.length)))
+        return with_plan(self, _Plan(operator, exponential(operator, dynamics.span(row).length)))
 
     def init(self, model: Model, key: Key = None) -> Series:
         blank = self._blank(model)
@@ -151,10 +148,6 @@ class SpectralFilter(AbstractSplittingFilter):
         weighted = carry.fitted_to(values * jnp.exp(log_weights - top).reshape(values.shape))
         return weighted.normalised(), top + jnp.log(weighted.mass())
 
-    def leaps(self, model: Model, carry: Series, row: Row) -> bool:
-        dynamics = diffusion_of(model, self)
-        return not varies_within(lambda t: _forward_operator(dynamics, carry, t, row), row)
-
     def move(
         self, model: Model, carry: Series, row: Row, span: Span
     ) -> tuple[Series, Int[Array, ""]]:
@@ -171,7 +164,9 @@ class SpectralFilter(AbstractSplittingFilter):
         )
         # Mass is lost only through the functions that the series leaves out.
         leaks = jnp.abs(moved.mass() - 1) > 10 * self.tol
-        return moved.normalised(), flag(leaks, Status.UNRESOLVED)
+        return moved.normalised(), first_failure(
+            self.inspect(carry, moved)[0], flag(leaks, Status.UNRESOLVED)
+        )
 
     def inspect(self, before: Series, after: Series) -> tuple[Int[Array, ""], dict[str, Array]]:
         squares = after.coefficients**2
@@ -208,7 +203,7 @@ class SpectralFilter(AbstractSplittingFilter):
                 raise TypeError(
                     "SpectralFilter needs `centre` and `scale` if the prior can only be sampled."
                 )
-            prior = lax.stop_gradient(known_prior(model, None, self))
+            prior = known_prior(model, None, self)
             centre = prior.mean if centre is None else centre
             scale = jnp.sqrt(prior.var) if scale is None else scale
         if not {centre.shape, scale.shape} <= {(), (size,)}:
@@ -243,12 +238,3 @@ def _forward_operator(
     return operator.transpose([*range(0, 2 * size, 2), *range(1, 2 * size, 2)]).reshape(
         math.prod(counts), -1
     )
-
-
-def _contract(array: Array, tables: Sequence[np.ndarray]) -> Array:
-    """Sum each axis of `array` against the first axis of its table."""
-    for table in tables:
-        array = jnp.tensordot(
-            array, jnp.asarray(table, array.dtype), ((0,), (0,)), precision="highest"
-        )
-    return array

@@ -1,6 +1,9 @@
 """A diffusion as a Markov chain on an even grid (Kushner and Dupuis 2001)."""
 
+import functools
 import itertools
+import math
+from collections.abc import Iterator
 
 import equinox as eqx
 import jax
@@ -13,6 +16,7 @@ from ...distributions.grid import mesh
 from ...models import Row
 from ...models.continuous import AbstractDiffusion
 from ...numerics.derivatives import depends_on
+from ...numerics.fusion import computed_once
 from ...numerics.linalg import epsilon
 from ...numerics.uniformisation import uniformise
 from .priors import spacings
@@ -21,31 +25,35 @@ Offset = tuple[int, ...]
 
 
 class Stencil(eqx.Module):
-    """The rates of jumps by each offset, at the node of departure.
+    """The chain on the flattened grid, where every jump is a shift that XLA can vectorise.
 
     Attributes:
-        rates: An array over the grid for each offset, or one number.
+        arrivals: For each shift, the rate of jumps into each node from that far back.
         leaving: The total rate of the jumps that stay within the box.
-        upwind: Where drift outruns diffusion across a cell, so that accuracy is of first order.
+        upwind: 1 where drift outruns diffusion across a cell, so that accuracy is of first order.
         skewed: Whether a rate would have to be negative.
     """
 
-    rates: tuple[Float[Array, "..."], ...]
-    leaving: Float[Array, "..."]
-    upwind: Bool[Array, "..."]
+    arrivals: dict[int, Float[Array, " n"]]
+    leaving: Float[Array, " n"]
+    upwind: Float[Array, " n"]
     skewed: Bool[Array, ""]
-    offsets: tuple[Offset, ...] = eqx.field(static=True)
-    angles: tuple[int, ...] = eqx.field(static=True)
 
-    def evolve(self, masses: Float[Array, "*shape"], duration: Array) -> Float[Array, "*shape"]:
-        """The chain's exact flow, which keeps mass and sign over any duration."""
+    def evolve(
+        self, masses: Float[Array, " n"], duration: Array, watched: Float[Array, " n"]
+    ) -> tuple[Float[Array, " n"], Float[Array, ""]]:
+        """The chain's exact flow, and about the most mass on `watched` along the way."""
+        halo, count = max(map(abs, self.arrivals)), len(masses)
 
         def change(masses: Array) -> Array:
-            moves = zip(self.rates, self.offsets, strict=True)
-            arrivals = (_shift(rate * masses, offset, self.angles) for rate, offset in moves)
-            return sum(arrivals, -self.leaving * masses)
+            padded = computed_once(jnp.pad(masses, halo))
+            moves = (-self.leaving, *self.arrivals.values()), (0, *self.arrivals)
+            terms = (
+                rate * padded[halo - shift :][:count] for rate, shift in zip(*moves, strict=True)
+            )
+            return functools.reduce(jnp.add, terms)
 
-        return uniformise(change, self.leaving.max(), duration, masses)
+        return uniformise(change, self.leaving.max(), duration, masses, watched)
 
 
 def build_stencil(
@@ -58,9 +66,8 @@ def build_stencil(
         return dynamics.intensity_at(x, t, row) / (steps[:, None] * steps[None, :])
 
     drifts = jax.vmap(lambda x: dynamics.drift_at(x, t, row) / steps, out_axes=1)(nodes)
-    drifts = drifts.reshape(size, *shape)
     if depends_on(intensity, nodes[0]):
-        noise = jax.vmap(intensity, out_axes=2)(nodes).reshape(size, size, *shape)
+        noise = jax.vmap(intensity, out_axes=2)(nodes)
     else:
         noise = intensity(nodes[0])
 
@@ -72,7 +79,7 @@ def build_stencil(
             spare[k], spare[j] = spare[k] - shared, spare[j] - shared
             for way in (1, -1):
                 rates[tuple(way * (unit[k] + sign * unit[j]))] = shared / 2
-    skewed, upwind = jnp.array(False), jnp.zeros(shape, bool)
+    skewed, upwind = jnp.array(False), jnp.zeros(len(nodes), bool)
     for k in range(size):
         skewed |= jnp.any(spare[k] < -max(1e-6, 16 * epsilon(nodes)) * noise[k, k])
         upwind |= jnp.abs(drifts[k]) > spare[k]
@@ -81,18 +88,28 @@ def build_stencil(
                 jnp.maximum(spare[k], jnp.abs(drifts[k])) + way * drifts[k]
             ) / 2
 
-    offsets = tuple(tuple(map(int, offset)) for offset in rates)
-    everywhere, angles = jnp.ones(shape, nodes.dtype), dynamics.angles
-    leaving = sum(
-        rate * _shift(everywhere, tuple(-step for step in offset), angles)
-        for offset, rate in zip(offsets, rates.values(), strict=True)
-    )
-    return Stencil(tuple(rates.values()), jnp.asarray(leaving), upwind, skewed, offsets, angles)
+    arrivals, leaving = {}, jnp.zeros_like(drifts[0])
+    for offset, rate in rates.items():
+        for shift, sources in _shifts(tuple(map(int, offset)), shape, dynamics.angles):
+            kept = jnp.where(sources, rate, 0)
+            arrivals[shift] = arrivals.get(shift, 0) + jnp.roll(kept, shift)
+            leaving += kept
+    return Stencil(arrivals, leaving, upwind.astype(leaving.dtype), skewed)
 
 
-def _shift(values: Array, offset: Offset, angles: tuple[int, ...]) -> Array:
-    """Move every value by `offset`. What leaves the box is dropped, unless it wraps."""
-    for axis in angles:
-        values = jnp.roll(values, offset[axis], axis)
-    padding = [(0, 0, 0) if k in angles else (step, -step, 0) for k, step in enumerate(offset)]
-    return lax.pad(values, jnp.zeros((), values.dtype), padding)
+def _shifts(
+    offset: Offset, shape: tuple[int, ...], angles: tuple[int, ...]
+) -> Iterator[tuple[int, Bool[Array, " n"]]]:
+    """Each shift that a jump makes on the flattened grid, and the nodes from which it does.
+
+    A jump out of the box wraps on an angle, and is dropped otherwise.
+    """
+    choices = [
+        (step, step - step * n) if k in angles and step else (step,)
+        for k, (step, n) in enumerate(zip(offset, shape, strict=True))
+    ]
+    for steps in itertools.product(*choices):
+        targets = (lax.broadcasted_iota(jnp.int32, shape, k) + step for k, step in enumerate(steps))
+        inside = [(target >= 0) & (target < n) for target, n in zip(targets, shape, strict=True)]
+        shift = sum(step * math.prod(shape[k + 1 :]) for k, step in enumerate(steps))
+        yield shift, functools.reduce(jnp.logical_and, inside).ravel()

@@ -18,6 +18,7 @@ from ...models import Model, Row
 from ...models.continuous import AbstractContinuousDynamics, Span
 from ...models.observations import Misfit
 from ...numerics.angles import wrap
+from ...numerics.fusion import computed_once
 from ...numerics.linalg import safe_sqrt, short_sum
 from ...numerics.pacing import cross_unit_interval
 from ...numerics.random import require_key, split
@@ -41,7 +42,7 @@ class Forecast(NamedTuple):
 
     @classmethod
     def of(cls, misfit: Misfit, members: Members) -> "Forecast":
-        residuals = jax.vmap(misfit, 1, 1)(members)
+        residuals = computed_once(jax.vmap(misfit, 1, 1)(members))
         innovation = row_means(residuals)
         return cls(misfit, innovation, innovation[:, None] - residuals)
 
@@ -108,7 +109,7 @@ class AbstractSteeredFilter(AbstractContinuousFilter):
 
         def cross(span: Span, state: Steered) -> Steered:
             keys = split(
-                key if dynamics.step_bound == 1 else jax.random.fold_in(key, span.index), 3
+                key if dynamics.step_bound == 1 else jax.random.fold_in(key, span.number), 3
             )
             members, early = self.move(model, keys[0], state[0], row, span.half(False))
             members, term, status = self.steer(
@@ -144,7 +145,7 @@ class AbstractSteeredFilter(AbstractContinuousFilter):
             length = length_at(share * first.rate / _HEUN_PACE)
             h = share * length
             noise = self.noise(jax.random.fold_in(key, index), first, h)
-            ahead = members + h * self.velocity(members, first, noise)
+            ahead = computed_once(members + h * self.velocity(members, first, noise))
             second = Forecast.of(misfit, ahead)
             members = (members + ahead + h * self.velocity(ahead, second, noise)) / 2
             return (members, term + h / 2 * (first.log_likelihood + second.log_likelihood)), length
@@ -164,6 +165,8 @@ class AbstractSteeredFilter(AbstractContinuousFilter):
 
 def row_means(values: Float[Array, "k n"]) -> Float[Array, " k"]:
     count = values.shape[1]
+    if len(values) == 1:
+        return values[0].mean()[None]
     return jnp.matmul(values, jnp.full(count, 1 / count, values.dtype), precision="highest")
 
 

@@ -98,9 +98,7 @@ class AbstractExactFilter(AbstractContinuousFilter):
         after, status = family.rebased(carry, base, row.t), Status.OK
         if not (isinstance(dynamics, LinearSDE) and isinstance(carry, Gaussian)):
             untilted = self._untilted(model, after, Span.of(row).end, row)
-            status = family.membership(
-                untilted, lambda: system_at(untilted, base.mean), carry, True
-            )
+            status = family.membership(untilted, system_at(untilted, base.mean), carry, True)
         return after, family.tilted_report(carry, after, Info(term, status))
 
     @compiled

@@ -5,14 +5,13 @@ It needs a noise Q that is the same at every state, a linear observation, and
     f - Q∇φ  affine in x,        U = ∂φ/∂t + Lφ - ½ Γφ  quadratic in x.
 """
 
-from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ...distributions import Gaussian, TiltedGaussian
@@ -159,18 +158,15 @@ def observe_member(model: Model, law: Law, row: Row) -> tuple[Law, Info]:
     return after, tilted_report(law, after, info)
 
 
-def membership(
-    untilted: Untilted, system: Callable[[], System], start: Law, quadratic: bool
-) -> Int[Array, ""]:
+def membership(untilted: Untilted, system: System, start: Law, quadratic: bool) -> Int[Array, ""]:
     """Probe the family's conditions where the belief now lies."""
     law, row = untilted.law, untilted.row
-    widths = safe_sqrt(law.var + row.dt * diagonal(untilted.intensity(law.mean)))
+    widths = safe_sqrt(law.var + row.dt * diagonal(system.intensity))
     tolerance = max(1e-6, 1000 * epsilon(widths))
-    outside = untilted.misfit(system(), law.mean, widths, quadratic) > tolerance
+    outside = untilted.misfit(system, law.mean, widths, quadratic) > tolerance
     if isinstance(start, TiltedGaussian) and varies_within(
-        lambda t: start.potential_at(widths, t), row
+        partial(start.potential_at, widths), row
     ):
-        outside |= jnp.abs(start.t - row.t_prev.astype(widths.dtype)) > tolerance * (
-            row.dt + jnp.abs(start.t)
-        )
-    return flag(lax.stop_gradient(outside), Status.NOT_IN_FAMILY)
+        lag = jnp.abs(start.t - row.t_prev.astype(widths.dtype))
+        outside |= lag > tolerance * row.dt + 4 * epsilon(lag) * jnp.abs(start.t)
+    return flag(outside, Status.NOT_IN_FAMILY)

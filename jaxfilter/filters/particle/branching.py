@@ -32,7 +32,7 @@ class AbstractParticleSystem(AbstractParticleFilter):
         assert isinstance(dynamics, AbstractContinuousDynamics)
 
         def cross(span: Span, state: tuple[Cloud, Array]) -> tuple[Cloud, Array]:
-            keys = split(key if dynamics.step_bound == 1 else jax.random.fold_in(key, span.index))
+            keys = split(key if dynamics.step_bound == 1 else jax.random.fold_in(key, span.number))
             cloud, log_potentials = self.cross(model, state[0], row, span, *keys)
             cloud, term = cloud.weighted(log_potentials, row.observed.any())
             return cloud, state[1] + term

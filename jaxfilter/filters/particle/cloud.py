@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from ...distributions import Categorical, Draw, Particles
 from ...numerics.derivatives import tangent_only
+from ...numerics.fusion import computed_once
 from ...numerics.loops import any_in_batch, where_needed
 from ...numerics.populations import AbstractPopulation, Selection
 from ...numerics.status import Status, first_failure, flag
@@ -64,9 +65,9 @@ class Cloud(eqx.Module):
     ) -> tuple["Cloud", Float[Array, ""]]:
         """The cloud after a weighting, and the log mass that it gained."""
         alive = self.log_weights != -jnp.inf
-        log_weights = jnp.where(alive, self.log_weights + log_potentials, -jnp.inf)
+        log_weights = computed_once(jnp.where(alive, self.log_weights + log_potentials, -jnp.inf))
         top = lax.stop_gradient(log_weights).max()
-        weights = jnp.exp(log_weights - top)
+        weights = computed_once(jnp.exp(log_weights - top))
         total = weights.sum()
         ess = lax.stop_gradient(total**2 / jnp.sum(weights**2))
         # An empty row leaves any score in the weights, for the next observation to collect.

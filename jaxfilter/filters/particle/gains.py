@@ -1,6 +1,7 @@
 """Gains: approximate solutions of -∇·(p ∇χ) = (h - ĥ) p from samples of p."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,20 +9,21 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Float
 
+from ...numerics.bases import polynomials
 from ...numerics.linalg import (
     epsilon,
     invert_gram,
     matmul,
     matvec,
     safe_sqrt,
+    short_sum,
     small_cholesky,
-    wide_gram,
 )
-from ...numerics.quadrature import polynomials
 from ...numerics.status import poison
 from ...numerics.trees import (
     as_count,
@@ -104,27 +106,28 @@ class GalerkinGain(AbstractGain):
             )
         centre, scale, standardise = _standardiser(members)
 
-        def functions(z: Array) -> Array:
+        def functions(z: Members) -> Float[Array, "b n"]:
             if self.basis is not None:
-                return jnp.ravel(jnp.asarray(self.basis(centre + scale * z))).astype(z.dtype)
+                values = jax.vmap(self.basis, 1, -1)(centre[:, None] + scale[:, None] * z)
+                return jnp.asarray(values).reshape(-1, count).astype(z.dtype)
             damped = z * lax.rsqrt(jnp.sqrt(jnp.sqrt(1 + (z / _POLYNOMIAL_REACH) ** 8)))
             return jnp.concatenate([z, polynomials(damped, self.degree)[size:]])
 
-        def slopes_at(points: Array) -> Float[Array, "b dn"]:
-            return jax.vmap(jax.jacfwd(functions), 1, 2)(standardise(points)).reshape(
-                -1, size * count
-            )
+        def slopes_at(points: Members) -> list[Float[Array, "b n"]]:
+            _, along = jax.linearize(functions, standardise(points))
+            axes = np.eye(size, dtype=points.dtype)
+            return [along(jnp.broadcast_to(axis[:, None], points.shape)) for axis in axes]
 
-        basis, slopes = jax.vmap(functions, 1, 1)(standardise(members)), slopes_at(members)
-        gram = wide_gram(slopes)
+        basis, slopes = functions(standardise(members)), slopes_at(members)
+        gram = functools.reduce(jnp.add, (matmul(slope, slope.T) for slope in slopes))
         energy = jnp.diagonal(gram)
         ridge = jnp.where(energy == 0, 1, 64 * epsilon(gram) * energy)
         inverse = invert_gram(small_cholesky(gram + jnp.diag(ridge))) * (count / (count - 1))
 
         def solve(values: Array, at: Array | None) -> Array:
             weights = matmul(matmul(values, basis.T), inverse)
-            gradients = matmul(weights, slopes if at is None else slopes_at(at))
-            return gradients.reshape(len(values), size, count) * scale[None, :, None]
+            parts = slopes if at is None else slopes_at(at)
+            return jnp.stack([matmul(weights * scale[k], part) for k, part in enumerate(parts)], 1)
 
         return solve
 
@@ -132,11 +135,14 @@ class GalerkinGain(AbstractGain):
 class DiffusionMapGain(AbstractGain):
     """A kernel solution that needs no basis (Taghvaei, Mehta and Meyn 2020).
 
-    Its time and memory grow as n², and it takes up to 20,000 particles.
+    The plain formula gives a stray particle a gain that grows with its distance, and drives it
+    away. Here it fades into the constant gain instead. Time and memory grow as n², and it takes
+    up to 20,000 particles.
 
     Args:
         bandwidth: ε in the kernel exp(-|x - y|² / 4ε). By default the components are standardised,
-            and ε is 0.8 n^(-2 / (d + 4)).
+            and ε is (d + 1) / log n. The pathwise filter needs √ε to span the gaps between the
+            outermost particles, so it seldom gains from less.
     """
 
     bandwidth: Float[Array, ""] | None
@@ -153,7 +159,7 @@ class DiffusionMapGain(AbstractGain):
             )
         centre, scale, _ = _standardiser(members)
         if self.bandwidth is None:
-            widths = scale * (0.8 * count ** (-2 / (size + 4))) ** 0.5
+            widths = scale * math.sqrt((size + 1) / math.log(count))
         else:
             widths = jnp.broadcast_to(poison(self.bandwidth**0.5, self.bandwidth <= 0), (size,))
 
@@ -162,20 +168,22 @@ class DiffusionMapGain(AbstractGain):
             return (points - centre[:, None]) / jnp.where(widths == 0, 1, widths)[:, None]
 
         def log_kernel(at: Array) -> Float[Array, "n n"]:
-            return -sum((a[:, None] - b[None, :]) ** 2 for a, b in zip(at, own, strict=True)) / 4
+            return -short_sum((at.T[:, None, :] - own.T[None, :, :]) ** 2) / 4
 
         own = place(members)
         kernel = jnp.exp(log_kernel(own))
         damping = lax.rsqrt(matvec(kernel, jnp.ones_like(own[0])))
         degrees = damping * matvec(kernel, damping)
         shares = degrees / degrees.sum()
+        # The chance that the walk stays put is about 1/n in a crowd, and 1 for a stray.
+        isolation = damping**2 / degrees
+        ridge = epsilon(kernel) ** 0.5 * isolation
 
         def laplacian(x: Array) -> Array:
             # The equation times the degrees is symmetric, so conjugate gradients solve it in n².
             level = degrees * (jnp.sum(shares * x) + ridge * x)
             return degrees * x - damping * matvec(kernel, damping * x) + level
 
-        ridge = 16 * epsilon(kernel)
         diagonal = lax.stop_gradient(degrees * (1 + ridge + shares) - damping**2)
 
         def potential(h: Array) -> Array:
@@ -194,7 +202,9 @@ class DiffusionMapGain(AbstractGain):
             sums = matmul(rows, stacked.T).T
             _, x, r, both = jnp.split(sums / sums[:1], [1, 1 + size, 1 + size + len(r)])
             spread = both.reshape(len(r), size, count) - r[:, None] * x[None]
-            return spread * widths[None, :, None] / 2
+            gradients, fallback = spread * widths[None, :, None] / 2, ConstantGain().solver(members)
+            trust = (1 - isolation[None, None, :]) ** 4
+            return trust * gradients + (1 - trust) * fallback(values, None)
 
         return solve
 

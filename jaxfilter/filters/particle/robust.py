@@ -22,6 +22,7 @@ from ...models import Increments, Model, Row
 from ...models.continuous import AbstractDiffusion, Span
 from ...models.generators import diffusion_carre_du_champ, diffusion_generator
 from ...numerics.angles import wrap
+from ...numerics.fusion import computed_once
 from ...numerics.integrators import heun
 from ...numerics.linalg import matvec, safe_sqrt, short_sum
 from ...numerics.populations import Moran
@@ -108,15 +109,15 @@ class AbstractRobustFilter(AbstractParticleSystem):
 
         misfit = observation.misfit(row.at(span.middle))
         rise = span.length * apply(misfit.whitener.matrix.T, misfit.of_noise)
-        last, start = first._replace(path=first.path + rise), cloud.points
+        last, start = first._replace(path=first.path + rise), cloud.points.T
 
         def field(points: Array, share: Array) -> Array:
             gauge = first._replace(path=first.path + share * rise)
-            drifts = jax.vmap(gauge.drift, (0, None))(points, span.start + share * span.length)
+            drifts = jax.vmap(gauge.drift, (1, None), 1)(points, span.start + share * span.length)
             return span.length * drifts
 
         kicks = safe_sqrt(span.length) * dynamics.kicks(move_key, start, span.start, row)
-        end = heun(field, start, jnp.zeros_like(age), jnp.ones_like(age), kicks)
+        end = computed_once(heun(field, start, jnp.zeros_like(age), jnp.ones_like(age), kicks))
 
         def gathered(start: Array, end: Array) -> Array:
             potentials = first.potential(start, span.start) + last.potential(end, span.end)
@@ -126,8 +127,8 @@ class AbstractRobustFilter(AbstractParticleSystem):
         memory = cloud.memory and Window(last.path, jnp.where(restart, 0, age) + span.length)
         invalid = self.window is not None and ~(self.window > 0)
         status = first_failure(flag(invalid, Status.INVALID_SETTING), cloud.status)
-        cloud = cloud.moved(Draw(wrap(end, dynamics.angles))).but(memory=memory, status=status)
-        return cloud, jax.vmap(gathered)(start, end)
+        cloud = cloud.moved(Draw(wrap(end.T, dynamics.angles))).but(memory=memory, status=status)
+        return cloud, jax.vmap(gathered, 1)(start, end)
 
     def _restarts(self, cloud: Cloud, tilts: Float[Array, " n"], age: Array) -> Array:
         if self.window is not None:

@@ -1,0 +1,1 @@
+"""The continuous-time filters against plain NumPy versions of the same schemes."""
