@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 from scipy import linalg, stats
 
@@ -106,3 +107,10 @@ def random_walk(level=1.0, noise=1.0):
 def noise_data(seed, length, m, missing=0.0):
     rng = np.random.default_rng(seed)
     return np.where(rng.random((length, m)) < missing, np.nan, rng.normal(size=(length, m)))
+
+
+def assert_lowers(fn, *arguments):
+    program = jax.export.export(jax.jit(fn), platforms=["cuda", "tpu"])(*arguments).mlir_module()
+    assert "callback" not in program
+    products = [line for line in program.splitlines() if "stablehlo.dot_general" in line]
+    assert [line for line in products if "HIGHEST" not in line] == []

@@ -8,7 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from oracles import as_model, assert_mean_near, central_difference, joint_gaussian, random_system
+from oracles import (
+    as_model,
+    assert_lowers,
+    assert_mean_near,
+    central_difference,
+    joint_gaussian,
+    random_system,
+)
 from scipy.linalg import solve_continuous_are
 
 import jaxfilter as jf
@@ -228,13 +235,6 @@ class TestFilter:
         with jax.enable_x64(False):
             arguments = THETA.astype(np.float32), np.zeros((length, 2), np.float32), KEYS[0]
             assert_lowers(jax.value_and_grad(value), *arguments)
-
-
-def assert_lowers(fn, *arguments):
-    program = jax.export.export(jax.jit(fn), platforms=["cuda", "tpu"])(*arguments).mlir_module()
-    assert "callback" not in program
-    products = [line for line in program.splitlines() if "stablehlo.dot_general" in line]
-    assert [line for line in products if "HIGHEST" not in line] == []
 
 
 A, B = np.array([[0.0, 1.0], [0.35, 0.82]]), np.array([[0.0], [1.0]])
