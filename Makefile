@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-full lint bench bench-control
+.PHONY: run test test-full lint bench bench-continuous bench-control
 
 run: .venv/has-core
 	$(BIN)/jaxfilter run configs/nile.toml
@@ -11,11 +11,11 @@ run: .venv/has-core
 test: .venv/has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
-# The heavy checks, and the contract again with every shape annotation enforced.
+# The heavy checks, and part of the contract again, with every shape annotation enforced.
 test-full: .venv/has-test
-	$(BIN)/pytest -q -n auto --maxprocesses 8 -m heavy
-	$(BIN)/pytest -q -n auto --maxprocesses 8 tests/test_contract.py \
-		--jaxtyping-packages=jaxfilter,beartype.beartype
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m heavy -k 'not by_hand'
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m '' tests/test_contract*.py \
+		-k 'by_hand or agrees or can_be_called' --jaxtyping-packages=jaxfilter,beartype.beartype
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -25,6 +25,9 @@ lint: .venv/has-lint
 
 bench: .venv/has-core
 	$(BIN)/python -m benchmarks $(ROWS)
+
+bench-continuous: .venv/has-core
+	$(BIN)/python -m benchmarks.continuous $(ROWS)
 
 bench-control: .venv/has-core
 	$(BIN)/python -m benchmarks.control $(ROWS)

@@ -26,7 +26,9 @@ def compare(case):
     start = time.perf_counter()
     out = jax.block_until_ready(ours())
     first = time.perf_counter() - start
-    difference = np.sqrt(np.mean((out.mean - theirs()[:, 0]) ** 2 / out.var))
+    means, variances = theirs().transpose(1, 0, 2)
+    errors = (out.mean - means) / np.sqrt(variances), out.var / variances - 1
+    difference = np.sqrt(np.mean(np.square(errors), axis=(1, 2))).max()
     if not difference < case.tolerance:
         raise SystemExit(f"{case.name}, {case.size}: the answers differ by {difference:.2g}.")
     mine, plain = 1e6 * timed(ours, theirs, seconds=0.6, rounds=2) / len(ts)

@@ -11,7 +11,7 @@ from .systems import chain, diffusion
 
 
 class Case(NamedTuple):
-    """`tolerance` bounds the RMS difference of the means, in standard deviations."""
+    """`tolerance` bounds the RMS difference of the means and variances, each on its scale."""
 
     name: str
     size: str
@@ -28,7 +28,9 @@ def cases(rng):
 
     def sampled(name, method, baseline, d, length, **options):
         n, baseline = method.n, partial(baseline, n=method.n, rng=rng, **options)
-        return fixed(name, f"N={n:,}, d={d}", method, baseline, d, length, tolerance=25 / n**0.5)
+        return fixed(
+            name, f"N={n:,}, d={d}", method, baseline, d, length, tolerance=min(15 / n**0.5, 0.4)
+        )
 
     for d in (2, 16):
         yield fixed(

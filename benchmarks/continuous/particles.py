@@ -13,7 +13,10 @@ from .systems import DT
 
 
 def _heun(s, x, h, rng, drift=None):
-    kick, drift = h**0.5 * s.G @ rng.standard_normal(x.shape), drift or (lambda x, _: s.drift(x))
+    kick, drift = (
+        h**0.5 * s.G @ rng.standard_normal(x.shape, np.float32),
+        drift or (lambda x, _: s.drift(x)),
+    )
     slope = drift(x, 0)
     return x + h / 2 * (slope + drift(x + h * slope + kick, 1)) + kick
 
@@ -188,7 +191,7 @@ def ensemble(s, n, form, rng):
 
     def noise():
         if form == "perturbed":
-            return DT**0.5 * _centred(rng.standard_normal((len(s.H), n)))
+            return DT**0.5 * _centred(rng.standard_normal((len(s.H), n), np.float32))
         return None
 
     return _steered(s, s.draw_prior(n, rng), move, velocity, noise)

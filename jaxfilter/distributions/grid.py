@@ -83,6 +83,9 @@ class GridDensity(AbstractWeighted):
 
     def marginal(self, component: int) -> "GridDensity":
         """The normalised density of one component."""
+        if not -self.size <= component < self.size:
+            raise ValueError(f"`component` must be below {self.size}; got {component}.")
+        component %= self.size
         masses = marginal(self.density * self._volumes(), component, self.size)
         density = masses / masses.sum(-1, keepdims=True) / jnp.diff(self._edges(component))
         line = GridDensity(

@@ -83,8 +83,8 @@ class AbstractFilter(eqx.Module):
         """Work done once per call. The other methods receive what it returns."""
         return model
 
-    def for_rows(self, model: Model, rows: Row) -> "AbstractFilter":
-        """The method, holding whatever a call's rows can share. It must change no result."""
+    def for_rows(self, model: Model, rows: Row, carry: Any) -> "AbstractFilter":
+        """The method, holding what a call's rows can share. `carry` is None unless resuming."""
         return self
 
     def run(

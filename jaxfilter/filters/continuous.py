@@ -8,11 +8,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from ..distributions import AbstractDistribution, Particles
 from ..models import Model, Row
-from ..models.continuous import AbstractDiffusion
+from ..models.continuous import AbstractDiffusion, Span
 from ..models.observations import AbstractGaussianObservation
 from ..numerics.derivatives import depends_on
 from ..numerics.loops import all_in_batch, branch
@@ -73,12 +73,13 @@ def diffusion_of(model: Model, user: object) -> AbstractDiffusion:
 
 def gaussian_observation(model: Model, user: object) -> AbstractGaussianObservation:
     name = type(user).__name__
+    other = "BranchingFilter" if model.observation.accrues else "ParticleFilter"
     if model.states is not None:
         raise TypeError(f"{name} needs a vector state, not a finite chain. Use ParticleFilter.")
     if not isinstance(model.observation, AbstractGaussianObservation):
         raise TypeError(
-            f"{name} needs an observation with Gaussian noise, but `model.observation` is a "
-            f"{type(model.observation).__name__}. ParticleFilter serves any model."
+            f"{name} needs an observation with Gaussian noise, not a "
+            f"{type(model.observation).__name__}. {other} serves any model."
         )
     return model.observation
 
@@ -98,6 +99,12 @@ def known_prior(model: Model, key: Key, user: object) -> AbstractDistribution:
     points, score = model.draw_prior(key, _PRIOR_DRAWS)
     log_weights = jnp.zeros_like(points[:, 0]) if score is None else score.astype(points.dtype)
     return Particles(points, log_weights, angles=model.dynamics.angles)
+
+
+def around(mean: Float[Array, " d"], var: Float[Array, " d"]) -> Float[Array, "5 d"]:
+    """The mean, and states up to two standard deviations from it."""
+    reaches = jnp.arange(-2, 3, dtype=mean.dtype)[:, None]
+    return lax.stop_gradient(mean[None, :] + reaches * jnp.sqrt(jnp.abs(var))[None, :])
 
 
 def usual_row(rows: Row) -> Row:
@@ -122,12 +129,16 @@ def varies_within(fn: Callable[[Array], Any], row: Row) -> bool:
 
 
 def reusing(
-    plan: Any, fits: Any, usual: Callable[[Any], Output], otherwise: Callable[[], Output]
+    plan: Any,
+    fits: Any,
+    span: Span,
+    usual: Callable[[Any], Output],
+    otherwise: Callable[[], Output],
 ) -> Output:
-    """`usual(plan)` if there is a plan and it `fits`, and the equal `otherwise()` if not."""
+    """`usual(plan)` if it `fits` and has the span's `share`, or else the equal `otherwise()`."""
     if plan is None or fits is False:
         return otherwise()
-    return lax.cond(all_in_batch(jnp.asarray(fits)), lambda: usual(plan), otherwise)
+    return lax.cond(all_in_batch(fits & (span.share == plan.share)), lambda: usual(plan), otherwise)
 
 
 def with_plan(method: Plan, plan: Any) -> Plan:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from ..models import Model, Row
 from ..models.continuous import AbstractDiffusion
+from ..models.resolution import count_spans
 from ..numerics.pacing import MOST_STEPS, integrate
 from ..numerics.status import Status, first_failure
 from ..numerics.trees import compiled
@@ -41,6 +42,10 @@ class Slope(NamedTuple):
 class AbstractFlowingFilter(AbstractContinuousFilter):
     @abc.abstractmethod
     def slope(self, carry: Any, now: Moment) -> Slope: ...
+
+    @abc.abstractmethod
+    def probes(self, carry: Any) -> Float[Array, "n d"]:
+        """A few states that are typical of the belief."""
 
     def tidy(self, model: Model, carry: Any) -> Any:
         """The same belief, made ready for the next step."""
@@ -77,15 +82,18 @@ class AbstractFlowingFilter(AbstractContinuousFilter):
         def tidy(state: tuple[Any, Array]) -> tuple[Any, Array]:
             return self.tidy(model, state[0]), state[1]
 
+        pace = pace_of(model, row, dynamics is not None, self.probes(carry) if observing else None)
         start = carry, jnp.zeros_like(row.dt)
-        (after, term), status = integrate(field, start, *pace_of(dynamics, row), tidy)
+        (after, term), status = integrate(field, start, *pace, tidy)
         found, diagnostics = self.inspect(*lax.stop_gradient((carry, after)))
         return after, Info(term, first_failure(found, status), diagnostics)
 
 
-def pace_of(dynamics: AbstractDiffusion | None, row: Row) -> tuple[Float[Array, ""], int]:
+def pace_of(
+    model: Model, row: Row, moving: bool, probes: Float[Array, "n d"] | None
+) -> tuple[Float[Array, ""], int]:
     """The longest step as a share of the row, and a bound on the number of steps."""
-    if dynamics is None:
+    if not moving:
         return jnp.ones_like(row.dt), MOST_STEPS
-    count: Int[Array, ""] = dynamics.count_steps(row)
-    return 1 / count.astype(row.dt.dtype), max(MOST_STEPS, 4 * dynamics.step_bound)
+    bound = max(MOST_STEPS, 4 * diffusion_of(model, model).step_bound)
+    return 1 / count_spans(model, row, probes).astype(row.dt.dtype), bound

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from ..models import Model, Row
 from ..models.continuous import AbstractContinuousDynamics, Span
+from ..models.resolution import count_spans
 from ..numerics.fusion import computed_once
 from ..numerics.loops import any_in_batch
 from ..numerics.status import Status, first_failure, flag
@@ -40,6 +41,9 @@ class AbstractSplittingFilter(AbstractContinuousFilter):
         """Whether one move can cross a gap in which nothing is observed."""
         return False
 
+    def count(self, model: Model, carry: Any, row: Row, observing: bool) -> Int[Array, ""]:
+        return count_spans(model, row, self.nodes(carry) if observing else None)
+
     def inspect(self, before: Any, after: Any) -> tuple[Any, dict[str, Array]]:
         """The status and diagnostics of a carry."""
         return Status.OK, {}
@@ -65,7 +69,9 @@ class AbstractSplittingFilter(AbstractContinuousFilter):
             after, term, status = cross(Span.of(row), start)
         else:
             assert isinstance(dynamics, AbstractContinuousDynamics)
-            after, term, status = dynamics.cover(row, cross, start)
+            after, term, status = dynamics.cover(
+                row, self.count(model, carry, row, observing), cross, start
+            )
         return after, self._report(carry, after, term, status)
 
     @compiled

@@ -123,13 +123,13 @@ def _begin(
     model, rows, codes, end = build_rows(model, data)
     method = cast(method, rows.y.dtype)
     prepared = method.prepare(model)
-    method = method.for_rows(prepared, rows)
-    job = _Job(method, model, prepared, save)
+    job = _Job(method.for_rows(prepared, rows, None), model, prepared, save)
     if state is not None:
         _check_resumable(job, state)
+        job = _Job(method.for_rows(prepared, rows, state.carry), model, prepared, save)
         return job, eqx.tree_at(lambda state: state.time, state, end), rows, codes
     init_key, key = (None, None) if key is None else jax.random.split(stream(key, Stream.FILTER))
-    carry = method.init(job.prepared, init_key)
+    carry = job.method.init(job.prepared, init_key)
     return job, State(carry, key, jnp.int32(0), end, jnp.int32(0), jnp.int32(-1)), rows, codes
 
 

@@ -15,7 +15,7 @@ from ..numerics.integrators import exponential
 from ..numerics.linalg import diagonal
 from ..numerics.status import Status, flag
 from .coefficients import Coefficient, as_coefficient, value_at
-from .continuous import AbstractContinuousDynamics, steps_at_rate
+from .continuous import AbstractContinuousDynamics, steps_for
 from .dynamics import AbstractDynamics, departure
 from .row import Row
 
@@ -111,9 +111,12 @@ class JumpProcess(AbstractChain, AbstractContinuousDynamics):
         return self.rate_matrix
 
     def count_steps(self, row: Row) -> Int[Array, ""]:
+        return steps_for(self.fastest_rate(row) * row.dt)
+
+    def fastest_rate(self, row: Row) -> Float[Array, ""]:
         matrix = self.matrix_at(row)
         assert matrix is not None
-        return steps_at_rate(jnp.abs(diagonal(matrix)).max(), row)
+        return jnp.abs(diagonal(matrix)).max()
 
     def _is_valid(self, matrix: Float[Array, "k k"]) -> Bool[Array, ""]:
         # The chain that is offered a jump at twice each state's rate has these probabilities.

@@ -76,17 +76,20 @@ class AbstractContinuousDynamics(AbstractDynamics):
         """Move each point over one span of the row's gap."""
         return self.propagate(key, points, span.as_gap(row))
 
-    def span(self, row: Row, index: int | Array = 0) -> Span:
+    def span(self, row: Row, count: Int[Array, ""], number: int | Array = 0) -> Span:
+        """One of `count` spans, or of as many as the bound allows."""
         if self.step_bound == 1:
             return Span.of(row)
-        return Span.of(row, index, jnp.minimum(self.count_steps(row), self.step_bound))
+        return Span.of(row, number, jnp.minimum(count, self.step_bound))
 
-    def cover(self, row: Row, body: Callable[[Span, Carry], Carry], carry: Carry) -> Carry:
+    def cover(
+        self, row: Row, count: Int[Array, ""], body: Callable[[Span, Carry], Carry], carry: Carry
+    ) -> Carry:
         """Apply `body(span, carry)` to each span of the gap in turn."""
         if self.step_bound == 1:
             return body(Span.of(row), carry)
-        count = jnp.minimum(self.count_steps(row), self.step_bound)
-        return repeat(lambda i, c: body(Span.of(row, i, count), c), count, self.step_bound, carry)
+        steps = jnp.minimum(count, self.step_bound)
+        return repeat(lambda i, c: body(self.span(row, count, i), c), steps, self.step_bound, carry)
 
 
 class AbstractDiffusion(AbstractContinuousDynamics):
@@ -126,5 +129,5 @@ def whole_steps(ratio: Float[Array, ""]) -> Int[Array, ""]:
     return jnp.clip(steps, 1, 1.5 * STEP_LIMIT).astype(jnp.int32)
 
 
-def steps_at_rate(rate: Float[Array, ""], row: Row) -> Int[Array, ""]:
-    return whole_steps(_STEPS_PER_TIME_CONSTANT * rate * row.dt)
+def steps_for(time_constants: Float[Array, ""]) -> Int[Array, ""]:
+    return whole_steps(_STEPS_PER_TIME_CONSTANT * time_constants)

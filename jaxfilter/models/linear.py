@@ -26,7 +26,7 @@ from .coefficients import (
     noise_status,
     value_at,
 )
-from .continuous import AbstractDiffusion, steps_at_rate
+from .continuous import AbstractDiffusion, steps_for
 from .dynamics import AbstractDynamics, departure
 from .row import Row
 
@@ -155,4 +155,4 @@ class LinearSDE(AbstractLinearDynamics, AbstractDiffusion):
         # The square bounds the rates as A does, but depends far less on the units.
         matrix = lax.stop_gradient(value_at(self.matrix, "matrix", departure(row)))
         square = row_sum_norm(matmul(matrix, matrix)) if matrix.ndim == 2 else (matrix**2).max()
-        return steps_at_rate(square**0.5, row)
+        return steps_for(square**0.5 * row.dt)

@@ -98,9 +98,8 @@ class SDE(AbstractDiffusion):
         def step(span: Span, offsets: Array) -> Array:
             return self._step(jax.random.fold_in(key, span.number), points.T, offsets, row, span)
 
-        return Draw(
-            wrap((points.T + self.cover(row, step, jnp.zeros_like(points.T))).T, self.angles)
-        )
+        offsets = self.cover(row, self.count_steps(row), step, jnp.zeros_like(points.T))
+        return Draw(wrap((points.T + offsets).T, self.angles))
 
     def cross(
         self, key: PRNGKeyArray, points: Shaped[Array, "n ..."], row: Row, span: Span
@@ -108,8 +107,10 @@ class SDE(AbstractDiffusion):
         offsets = self._step(key, points.T, jnp.zeros_like(points.T), row, span)
         return Draw(wrap(computed_once(points.T + offsets).T, self.angles))
 
-    def cover(self, row: Row, body: Callable[[Span, Carry], Carry], carry: Carry) -> Carry:
-        return poison(super().cover(row, body, carry), self.count_steps(row) > self.step_bound)
+    def cover(
+        self, row: Row, count: Int[Array, ""], body: Callable[[Span, Carry], Carry], carry: Carry
+    ) -> Carry:
+        return poison(super().cover(row, count, body, carry), count > self.step_bound)
 
     def status(self, row: Row | None = None) -> Int[Array, ""]:
         if row is None:

@@ -44,6 +44,7 @@ class Status(enum.IntEnum):
     EXTINCT = 29
     TOO_STIFF = 30
     DEGENERATE = 31
+    BLURRED = 32
 
     @property
     def message(self) -> str:
@@ -142,8 +143,12 @@ _MESSAGES = {
     Status.AT_BOUNDARY: "probability has reached the edge of the grid. Widen `bounds`",
     Status.UNRESOLVED: (
         "the density has finer detail or longer tails than the nodes or basis functions can hold. "
-        "Raise `n`, or fit `bounds`, or `centre` and `scale`, to the density. A TiltedGaussian "
-        "whose potential is not a LogCosh must be integrable, without narrow modes far apart"
+        "Raise `n`, or fit them to the posterior: `bounds` for GridFilter, `centre` and `scale` "
+        "for SpectralFilter. If the prior is a TiltedGaussian, check that it is integrable"
+    ),
+    Status.BLURRED: (
+        "drift outruns noise across a cell, and the grid's own diffusion has widened the density. "
+        "Raise `n` or narrow `bounds`. With little noise, use ProjectionFilter or BranchingFilter"
     ),
     Status.SKEWED_GRID: (
         "the noise is too strongly correlated for this grid. Make each spacing proportional to "
@@ -158,7 +163,8 @@ _MESSAGES = {
     Status.EXTINCT: "branching left no particle alive. Use more particles",
     Status.TOO_STIFF: (
         "the belief changes too much within one row for this method to follow. Look for an "
-        "outlier, a very long gap or a very sharp sensor. With pathwise=False, use shorter gaps"
+        "outlier, a very long gap or a very sharp sensor. A robust or Moran filter needs a "
+        "shorter `dt` or `window`, and pathwise=False shorter gaps"
     ),
     Status.DEGENERATE: (
         "this method needs a belief whose covariance is positive definite. Give every component "

@@ -138,7 +138,7 @@ def test_mass_at_the_edge_and_a_density_between_the_nodes_have_a_status():
     assert status((-3, 3)) == jf.Status.AT_BOUNDARY
     assert status((-8, 8), prior_mean=1e3) == jf.Status.AT_BOUNDARY
     assert status((-8, 8), noise_variance=1e-5) == jf.Status.UNRESOLVED
-    assert status((8, -8)) == jf.Status.INVALID_SETTING
+    assert jax.jit(status)(jnp.array([8.0, -8.0])) == jf.Status.INVALID_SETTING
 
 
 @pytest.mark.parametrize(
@@ -185,3 +185,33 @@ def test_an_unresolved_series_has_a_status():
 def test_settings_that_cannot_work_are_refused(method, message):
     with pytest.raises(ValueError, match=message):
         jf.filter(method, jf.Model(jf.Gaussian(0, 1), jf.LinearSDE(0, 1), SENSOR), [0.1])
+
+
+def test_diffusion_that_the_grid_adds_is_measured():
+    model = jf.Model(jf.Gaussian(0, 0.25), jf.LinearSDE(0.0, 0.01, offset=1.0), UNSEEN)
+    out = jf.filter(jf.GridFilter(401, (-4, 6)), model, **NOTHING)
+    assert_allclose(out.diagnostics["blur"], 1 - 0.2501 / out.var[:, 0], rtol=0.1)
+    with pytest.raises(jf.FilterError, match="BLURRED"):
+        jf.filter(jf.GridFilter(401, (-20, 20)), model, **NOTHING)
+
+
+@pytest.mark.parametrize("method", [jf.GridFilter(401, (-8, 8)), jf.SpectralFilter(48, 0, 1)])
+def test_a_far_mode_of_the_prior_is_not_dropped(method):
+    x = np.linspace(-6, 26, 321)
+    prior = jf.GridDensity(x, np.exp(-(x**2) / 2) + 0.01 * np.exp(-((x - 20) ** 2) / 2))
+    with pytest.raises(jf.FilterError, match="AT_BOUNDARY|UNRESOLVED"):
+        jf.filter(method, jf.Model(prior, jf.LinearSDE(0, 1), SENSOR), [0.0], ts=[0.01])
+
+
+@pytest.mark.parametrize("method", [jf.GridFilter(), jf.SpectralFilter()])
+def test_resuming_under_another_model_keeps_the_nodes(method):
+    first = jf.Model(jf.Gaussian(0, 0.3), jf.LinearSDE(-1, 0.7), SENSOR)
+    second = jf.Model(jf.Gaussian(0.7, 0.1), jf.LinearSDE(-1, 1.0), SENSOR)
+    ys, ts = np.full(50, 0.02), 0.02 * np.arange(1, 51)
+
+    def end(method):
+        state = jf.filter(method, first, ys, ts=ts).state
+        out = jf.filter(method, second, ys, ts=1 + ts, state=state)
+        return out.mean[-1, 0], out.var[-1, 0], out.log_likelihood
+
+    assert_allclose(end(method), end(jf.KalmanBucy()), atol=1e-3)

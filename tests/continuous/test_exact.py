@@ -176,3 +176,10 @@ def test_a_potential_that_cannot_be_integrated_has_a_status():
         jax.jit(jf.TiltedGaussian.status)(jf.TiltedGaussian(0, 1, lambda x, t: x[0] ** 2))
         == jf.Status.UNRESOLVED
     )
+
+
+def test_leaving_the_family_within_one_gap_is_caught():
+    dynamics = jf.SDE(lambda x, t, u: -5 * jnp.tanh(2 * x), 0.3, dt=0.01)
+    model = jf.Model(jf.Gaussian(20, 0.01), dynamics, SENSOR.observation)
+    with pytest.raises(jf.FilterError, match="NOT_IN_FAMILY"):
+        jf.filter(jf.Benes(), model, [np.nan], ts=[8.0], t0=0)

@@ -13,9 +13,9 @@ from ...distributions import AbstractDistribution, GridDensity
 from ...distributions.grid import marginal, mesh
 from ...models import Model, Row
 from ...models.continuous import Span
-from ...numerics.linalg import safe_sqrt
+from ...numerics.linalg import matvec, safe_sqrt, short_sum
 from ...numerics.status import Status, first_failure, flag
-from ...numerics.trees import as_float, as_sizes
+from ...numerics.trees import as_float, as_sizes, is_traced
 from ..base import Key
 from ..continuous import (
     diffusion_of,
@@ -36,16 +36,16 @@ _RIM = 0.02
 
 
 class Grid(eqx.Module):
-    """The carry: the probability of each node, and its share where the drift was upwinded."""
+    """The carry: the probability of each node, and the share of its spread that is the grid's."""
 
     axes: tuple[Float[Array, "..."], ...]
     masses: Float[Array, "..."]
-    upwind_mass: Float[Array, ""]
+    blur: Float[Array, ""]
     angles: tuple[int, ...] = eqx.field(static=True)
 
-    def holding(self, masses: Array, upwind_mass: Array | None = None) -> "Grid":
-        upwind_mass = self.upwind_mass if upwind_mass is None else upwind_mass
-        return Grid(self.axes, masses, upwind_mass, self.angles)
+    def holding(self, masses: Array, blur: Array | None = None) -> "Grid":
+        blur = self.blur if blur is None else blur
+        return Grid(self.axes, masses, blur, self.angles)
 
     def rim(self) -> Float[Array, " n"]:
         """1 at the nodes near an edge."""
@@ -78,7 +78,7 @@ class GridFilter(AbstractSplittingFilter):
     The diffusion becomes a Markov chain on the nodes, whose flow is summed exactly. The density
     stays positive at any gap, and with all of `ys` NaN the method solves the Fokker-Planck
     equation. It is of second order in the spacing where diffusion outruns drift across a cell, and
-    of first order elsewhere: the diagnostic `upwind_mass` is the probability there.
+    elsewhere adds diffusion of its own.
 
     Args:
         n: The nodes on each axis: one number, or one per axis. By default 401, 101 or 41.
@@ -86,6 +86,8 @@ class GridFilter(AbstractSplittingFilter):
             default the box reaches 8 standard deviations of the prior, once one unit of time has
             added its noise.
         tol: The largest `boundary_mass`, which is the probability in the outer 2% of any axis.
+        blur: The largest value of the diagnostic `blur`, which estimates the share of the variance
+            that comes from the grid's own diffusion.
 
     Example:
         >>> model = jf.Model(
@@ -99,19 +101,24 @@ class GridFilter(AbstractSplittingFilter):
     n: tuple[int, ...] | None = eqx.field(static=True)
     bounds: Float[Array, "..."] | None
     tol: Float[Array, ""]
+    blur: Float[Array, ""]
     plan: _Plan | None = eqx.field(repr=False)
 
-    def __init__(self, n: Any = None, bounds: Any = None, tol: Any = 1e-4) -> None:
+    def __init__(self, n: Any = None, bounds: Any = None, tol: Any = 1e-4, blur: Any = 0.2) -> None:
         self.n = None if n is None else as_sizes(n, "n", minimum=5)
         self.bounds = None if bounds is None else as_float(bounds, "bounds")
         self.tol = as_float(tol, "tol", scalar=True)
+        self.blur = as_float(blur, "blur", scalar=True)
         self.plan = None
+        pairs = self.bounds is not None and self.bounds.shape[-1:] == (2,) and not is_traced(bounds)
+        if pairs and not np.all(np.diff(np.asarray(bounds, float)) > 0):
+            raise ValueError(f"Each of `bounds` must be (low, high) with low < high; got {bounds}.")
 
-    def for_rows(self, model: Model, rows: Row) -> "GridFilter":
+    def for_rows(self, model: Model, rows: Row, carry: Grid | None) -> "GridFilter":
         if self.bounds is None and not isinstance(model.prior, AbstractDistribution):
             raise TypeError("GridFilter needs `bounds` for a prior that can only be sampled.")
         row, dynamics = usual_row(rows), diffusion_of(model, self)
-        axes = self._axes(model, row)
+        axes = self._axes(model, row) if carry is None else carry.axes
 
         def build(row: Row) -> Stencil:
             return build_stencil(dynamics, axes, Span.of(row).middle, row)
@@ -142,13 +149,15 @@ class GridFilter(AbstractSplittingFilter):
         stencil = self.plan and self.plan.stencil
         stencil = stencil or build_stencil(diffusion_of(model, self), carry.axes, span.middle, row)
         masses, rim = stencil.evolve(carry.masses.ravel(), span.length, carry.rim())
-        upwind_mass = lax.stop_gradient(jnp.sum(stencil.upwind * masses))
+        moved = carry.holding(masses.reshape(carry.masses.shape))
+        blur = _blur(*lax.stop_gradient((moved, stencil.noises, span.length)))
         status = first_failure(
             flag(~(jnp.all(spacings(carry.axes) > 0) & (self.tol > 0)), Status.INVALID_SETTING),
             flag(stencil.skewed, Status.SKEWED_GRID),
             flag(rim > self.tol, Status.AT_BOUNDARY),
+            flag(blur > self.blur, Status.BLURRED),
         )
-        return carry.holding(masses.reshape(carry.masses.shape), upwind_mass), status
+        return moved.holding(moved.masses, blur), status
 
     def inspect(self, before: Grid, after: Grid) -> tuple[Int[Array, ""], dict[str, Array]]:
         steps, var = spacings(after.axes), after.var()
@@ -160,7 +169,7 @@ class GridFilter(AbstractSplittingFilter):
             flag(boundary_mass > self.tol, Status.AT_BOUNDARY),
             flag(pinched.any(), Status.UNRESOLVED),
         )
-        return status, {"boundary_mass": boundary_mass, "upwind_mass": after.upwind_mass}
+        return status, {"boundary_mass": boundary_mass, "blur": after.blur}
 
     def _axes(self, model: Model, row: Row) -> tuple[Array, ...]:
         size, dynamics = model.size, diffusion_of(model, self)
@@ -191,3 +200,11 @@ class GridFilter(AbstractSplittingFilter):
             return jnp.linspace(bounds[k, 0], bounds[k, 1], n, dtype=bounds.dtype)
 
         return tuple(axis(k, n) for k, n in enumerate(counts))
+
+
+def _blur(grid: Grid, noises: Float[Array, "twice n"], duration: Array) -> Float[Array, ""]:
+    """The share relaxes to that of the incoming noise, as fast as noise renews the variance."""
+    widths = grid.var() / spacings(grid.axes) ** 2 + 1 / 12
+    own, added = short_sum(matvec(noises, grid.masses.ravel()).reshape(2, -1) / widths[None, :])
+    renewed = -jnp.expm1(-duration * (own + added))
+    return grid.blur + renewed * (jnp.where(added > 0, added / (own + added), 0) - grid.blur)

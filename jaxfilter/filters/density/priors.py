@@ -43,7 +43,18 @@ def masses_on(
     images = nodes[None] + jnp.asarray(turns, nodes.dtype)[:, None]
     masses = jnp.exp(jax.vmap(jax.vmap(prior.log_prob))(images)).sum(axis=0) * steps.prod()
     missed = lax.stop_gradient(1 - masses.sum())
-    masses = masses.at[0].add(jnp.where(missed > 0.05, missed, 0))
+    # Quadrature alone leaves a small part unexplained, so a far mode is also sought directly.
+    missed = jnp.where(missed > 0.05, missed, 0)
+    if not isinstance(prior, Gaussian):
+        open_ends = jnp.asarray(
+            [jnp.inf if k in angles else 0 for k in range(len(axes))], nodes.dtype
+        )
+        low, high = nodes[0] - steps - open_ends, nodes[-1] + steps + open_ends
+        outside = lax.stop_gradient(prior).expect(
+            lambda x: jnp.any((x < low) | (x > high)).astype(x.dtype)
+        )
+        missed = jnp.maximum(missed, outside)
+    masses = masses.at[0].add(missed)
     return (masses / masses.sum()).reshape([len(axis) for axis in axes])
 
 

@@ -30,7 +30,7 @@ from ...numerics.quadrature import Lattice, gauss_hermite
 from ...numerics.status import Status, first_failure, flag
 from ...numerics.trees import as_count, as_function
 from ..base import Key
-from ..continuous import diffusion_of, known_prior
+from ..continuous import around, diffusion_of, known_prior
 from ..flowing import AbstractFlowingFilter, Moment, Slope
 
 _NODES_PER_AXIS = {1: 96, 2: 41, 3: 25}
@@ -135,6 +135,9 @@ class ProjectionFilter(AbstractFlowingFilter):
         still = jax.tree.map(jnp.zeros_like, carry)
         rate = stiffness + _relative_change(basis, change, levels, weights)
         return Slope(replace(still, natural=change), term, rate)
+
+    def probes(self, carry: Member) -> Float[Array, "n d"]:
+        return around(carry.centre, short_sum(carry.root**2))
 
     def tidy(self, model: Model, carry: Member) -> Member:
         """Move the nodes to the belief. Polynomials stay polynomials, so the density is kept."""

@@ -79,6 +79,11 @@ class Series(eqx.Module):
         tables = [_basis(n).tables[0].sum(1) for n in self.coefficients.shape]
         return contract(self.coefficients, tables)
 
+    def tail(self) -> Float[Array, ""]:
+        squares = self.coefficients**2
+        tails = [lax.slice_in_dim(squares, -2, None, axis=k).sum() for k in range(squares.ndim)]
+        return jnp.sqrt(jnp.stack(tails).max() / squares.sum())
+
     def normalised(self) -> "Series":
         return self.holding(self.coefficients / self.mass())
 
@@ -88,6 +93,7 @@ class _Plan(NamedTuple):
 
     operator: Float[Array, "k k"]
     flow: Float[Array, "k k"]
+    share: Float[Array, ""]
 
 
 class SpectralFilter(AbstractSplittingFilter):
@@ -119,8 +125,9 @@ class SpectralFilter(AbstractSplittingFilter):
         self.tol = as_float(tol, "tol", scalar=True)
         self.plan = None
 
-    def for_rows(self, model: Model, rows: Row) -> "SpectralFilter":
-        row, dynamics, blank = usual_row(rows), diffusion_of(model, self), self._blank(model)
+    def for_rows(self, model: Model, rows: Row, carry: Series | None) -> "SpectralFilter":
+        row, dynamics = usual_row(rows), diffusion_of(model, self)
+        blank = self._blank(model) if carry is None else carry
 
         def build(row: Row) -> Array:
             return _forward_operator(dynamics, blank, Span.of(row).middle, row)
@@ -128,11 +135,16 @@ class SpectralFilter(AbstractSplittingFilter):
         if len(rows.y) == 1 or varies_by_row(build, row):
             return self
         operator = build(row)
-        return with_plan(self, _Plan(operator, exponential(operator, dynamics.span(row).length)))
+        span = dynamics.span(row, self.count(model, blank, row, model.is_observed_continuously))
+        return with_plan(self, _Plan(operator, exponential(operator, span.length), span.share))
 
     def init(self, model: Model, key: Key = None) -> Series:
         blank = self._blank(model)
-        return blank.fitted_to(masses_on(known_prior(model, key, self), blank.axes)).normalised()
+        series = blank.fitted_to(masses_on(known_prior(model, key, self), blank.axes))
+        # What the functions cannot reach goes to the highest, where `inspect` finds it.
+        missed, vector = lax.stop_gradient(jnp.abs(1 - series.mass())), series.coefficients.ravel()
+        alarm = jnp.where(missed > self.tol, jnp.abs(vector).max(), 0).astype(vector.dtype)
+        return series.holding(vector.at[-1].add(alarm)).normalised()
 
     def belief(self, carry: Series) -> GridDensity:
         cell = math.prod(axis[1] - axis[0] for axis in carry.axes)
@@ -160,7 +172,7 @@ class SpectralFilter(AbstractSplittingFilter):
             return exponential_action(operator, vector, span.length)
 
         moved = carry.holding(
-            reusing(self.plan, row.regular, lambda plan: matvec(plan.flow, vector), afresh)
+            reusing(self.plan, row.regular, span, lambda plan: matvec(plan.flow, vector), afresh)
         )
         # Mass is lost only through the functions that the series leaves out.
         leaks = jnp.abs(moved.mass() - 1) > 10 * self.tol
@@ -169,13 +181,11 @@ class SpectralFilter(AbstractSplittingFilter):
         )
 
     def inspect(self, before: Series, after: Series) -> tuple[Int[Array, ""], dict[str, Array]]:
-        squares = after.coefficients**2
-        tails = [lax.slice_in_dim(squares, -2, None, axis=k).sum() for k in range(squares.ndim)]
-        tail = jnp.sqrt(jnp.stack(tails).max() / squares.sum())
+        tail = after.tail()
         status = first_failure(
             flag(self.scale is None and jnp.any(after.scale == 0), Status.DEGENERATE),
             flag(jnp.any(after.scale <= 0) | ~(self.tol > 0), Status.INVALID_SETTING),
-            flag(tail > self.tol, Status.UNRESOLVED),
+            flag(jnp.fmax(tail, before.tail()) > self.tol, Status.UNRESOLVED),
         )
         return status, {"tail": tail}
 

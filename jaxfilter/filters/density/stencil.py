@@ -30,13 +30,14 @@ class Stencil(eqx.Module):
     Attributes:
         arrivals: For each shift, the rate of jumps into each node from that far back.
         leaving: The total rate of the jumps that stay within the box.
-        upwind: 1 where drift outruns diffusion across a cell, so that accuracy is of first order.
+        noises: By axis and in spacings squared, the model's diffusion, and then what the chain adds
+            to it where drift outruns it across a cell.
         skewed: Whether a rate would have to be negative.
     """
 
     arrivals: dict[int, Float[Array, " n"]]
     leaving: Float[Array, " n"]
-    upwind: Float[Array, " n"]
+    noises: Float[Array, "twice n"]
     skewed: Bool[Array, ""]
 
     def evolve(
@@ -79,10 +80,10 @@ def build_stencil(
             spare[k], spare[j] = spare[k] - shared, spare[j] - shared
             for way in (1, -1):
                 rates[tuple(way * (unit[k] + sign * unit[j]))] = shared / 2
-    skewed, upwind = jnp.array(False), jnp.zeros(len(nodes), bool)
+    skewed, own = jnp.array(False), [noise[k, k] + 0 * drifts[k] for k in range(size)]
+    added = [jnp.maximum(jnp.abs(drifts[k]) - spare[k], 0) for k in range(size)]
     for k in range(size):
         skewed |= jnp.any(spare[k] < -max(1e-6, 16 * epsilon(nodes)) * noise[k, k])
-        upwind |= jnp.abs(drifts[k]) > spare[k]
         for way in (1, -1):
             rates[tuple(way * unit[k])] = (
                 jnp.maximum(spare[k], jnp.abs(drifts[k])) + way * drifts[k]
@@ -94,7 +95,7 @@ def build_stencil(
             kept = jnp.where(sources, rate, 0)
             arrivals[shift] = arrivals.get(shift, 0) + jnp.roll(kept, shift)
             leaving += kept
-    return Stencil(arrivals, leaving, upwind.astype(leaving.dtype), skewed)
+    return Stencil(arrivals, leaving, lax.stop_gradient(jnp.stack(own + added)), skewed)
 
 
 def _shifts(

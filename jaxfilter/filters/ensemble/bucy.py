@@ -97,7 +97,7 @@ class EnsembleKalmanBucy(AbstractSteeredFilter):
                 f"TransportForm needs more members than the {len(members)} components; got "
                 f"{self.n}. SquareRootForm takes any number."
             )
-        pace = pace_of(dynamics if span is None else None, row)
+        pace = pace_of(model, row, span is None, None)
         _, start, length, _ = span or Span.of(row)
 
         def field(members: Array, s: Array) -> tuple[Array, Array]:

@@ -17,6 +17,7 @@ from ...distributions import Particles
 from ...models import Model, Row
 from ...models.continuous import AbstractContinuousDynamics, Span
 from ...models.observations import Misfit
+from ...models.resolution import count_spans
 from ...numerics.angles import wrap
 from ...numerics.fusion import computed_once
 from ...numerics.linalg import safe_sqrt, short_sum
@@ -118,9 +119,8 @@ class AbstractSteeredFilter(AbstractContinuousFilter):
             members, late = self.move(model, keys[2], members, row, span.half(True))
             return members, state[1] + term, first_failure(state[2], early, status, late)
 
-        return self.report(
-            model, row, dynamics.cover(row, cross, (carry.points.T, zero, jnp.int32(0)))
-        )
+        count, start = count_spans(model, row, carry.points), (carry.points.T, zero, jnp.int32(0))
+        return self.report(model, row, dynamics.cover(row, count, cross, start))
 
     @compiled
     def update(

@@ -1,5 +1,7 @@
 """Wonham's filter."""
 
+from typing import NamedTuple
+
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -16,6 +18,11 @@ from ..continuous import reusing, usual_row, varies_by_row, with_plan
 from ..splitting import AbstractSplittingFilter, weigh_masses
 
 
+class _Plan(NamedTuple):
+    matrix: Float[Array, "k k"]
+    share: Float[Array, ""]
+
+
 class Wonham(AbstractSplittingFilter):
     """The filter of a finite chain (Wonham 1965).
 
@@ -30,7 +37,7 @@ class Wonham(AbstractSplittingFilter):
         0.84
     """
 
-    plan: Float[Array, "k k"] | None = eqx.field(default=None, repr=False, kw_only=True)
+    plan: _Plan | None = eqx.field(default=None, repr=False, kw_only=True)
 
     def init(self, model: Model, key: Key = None) -> Categorical:
         _chain(model)
@@ -41,12 +48,14 @@ class Wonham(AbstractSplittingFilter):
     def belief(self, carry: Categorical) -> Categorical:
         return carry
 
-    def for_rows(self, model: Model, rows: Row) -> "Wonham":
+    def for_rows(self, model: Model, rows: Row, carry: Categorical | None) -> "Wonham":
         chain, row = _chain(model), usual_row(rows)
         if not isinstance(chain, JumpProcess) or varies_by_row(chain.matrix_at, row):
             return self
-        span = chain.span(row) if model.is_observed_continuously else Span.of(row)
-        return with_plan(self, _transition(chain, row, span))
+        span = Span.of(row)
+        if model.is_observed_continuously:
+            span = chain.span(row, self.count(model, self.init(model), row, True))
+        return with_plan(self, _Plan(_transition(chain, row, span), span.share))
 
     def nodes(self, carry: Categorical) -> Int[Array, " k"]:
         return jnp.arange(len(carry.probs), dtype=jnp.int32)
@@ -67,7 +76,11 @@ class Wonham(AbstractSplittingFilter):
             return matmul(carry.probs[None, :], matrix)[0]
 
         probs = reusing(
-            self.plan, row.regular, by, lambda: by(_transition(_chain(model), row, span))
+            self.plan,
+            row.regular,
+            span,
+            lambda plan: by(plan.matrix),
+            lambda: by(_transition(_chain(model), row, span)),
         )
         return Categorical(probs), jnp.int32(Status.OK)
 

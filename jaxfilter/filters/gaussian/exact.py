@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from ...distributions import Gaussian
 from ...models import LinearSDE, Model, Row
 from ...models.continuous import Span
+from ...models.resolution import count_spans
 from ...numerics.angles import wrap
 from ...numerics.kernels import Kernel, gaussian_kernel
 from ...numerics.linalg import matmul
@@ -18,6 +19,7 @@ from ...numerics.trees import compiled
 from ..base import Info, Key
 from ..continuous import (
     AbstractContinuousFilter,
+    around,
     diffusion_of,
     gaussian_observation,
     reusing,
@@ -36,6 +38,7 @@ class _Plan(NamedTuple):
 
     system: System
     kernel: Kernel
+    share: Float[Array, ""]
 
 
 class AbstractExactFilter(AbstractContinuousFilter):
@@ -46,8 +49,9 @@ class AbstractExactFilter(AbstractContinuousFilter):
     def belief(self, carry: Law) -> Law:
         return carry
 
-    def for_rows(self, model: Model, rows: Row) -> "AbstractExactFilter":
-        law, row, observing = self.init(model), usual_row(rows), model.is_observed_continuously
+    def for_rows(self, model: Model, rows: Row, carry: Law | None) -> "AbstractExactFilter":
+        law = self.init(model) if carry is None else carry
+        row, observing = usual_row(rows), model.is_observed_continuously
 
         def coefficients(row: Row) -> tuple[System, Array]:
             system = self._untilted(model, law, Span.of(row).middle, row).system(law.mean)
@@ -56,9 +60,11 @@ class AbstractExactFilter(AbstractContinuousFilter):
         if len(rows.y) == 1 or varies_by_row(coefficients, row):
             return self
         system, curvature = coefficients(row)
-        steady = self._is_steady(model, law, row, observing)
-        length = row.dt if steady else diffusion_of(model, self).span(row).length
-        return with_plan(self, _Plan(system, gaussian_kernel(*system[:2], curvature, length)))
+        span = Span.of(row)
+        if not self._is_steady(model, law, row, observing):
+            span = diffusion_of(model, self).span(row, self._count(model, law, row, observing))
+        kernel = gaussian_kernel(*system[:2], curvature, span.length)
+        return with_plan(self, _Plan(system, kernel, span.share))
 
     def advance(
         self, model: Model, carry: Law, row: Row, key: Key, observing: bool
@@ -87,14 +93,17 @@ class AbstractExactFilter(AbstractContinuousFilter):
                 return by(gaussian_kernel(*system[:2], curvature, span.length))
 
             fits = row.regular & row.observed.all() if observing else row.regular
-            shift, cov, log_mass = reusing(self.plan, fits, lambda plan: by(plan.kernel), afresh)
+            plan = self.plan if observing == model.is_observed_continuously else None
+            shift, cov, log_mass = reusing(plan, fits, span, lambda plan: by(plan.kernel), afresh)
             return gaussian(wrap(base.mean + shift, dynamics.angles), cov), term + log_mass
 
         start = family.base_of(carry), jnp.zeros_like(row.dt)
         if self._is_steady(model, carry, row, observing):
             base, term = cross(Span.of(row), start)
         else:
-            base, term = dynamics.cover(row, cross, start)
+            base, term = dynamics.cover(
+                row, self._count(model, carry, row, observing), cross, start
+            )
         after, status = family.rebased(carry, base, row.t), Status.OK
         if not (isinstance(dynamics, LinearSDE) and isinstance(carry, Gaussian)):
             untilted = self._untilted(model, after, Span.of(row).end, row)
@@ -104,6 +113,9 @@ class AbstractExactFilter(AbstractContinuousFilter):
     @compiled
     def update(self, model: Model, carry: Law, row: Row, key: Key = None) -> tuple[Law, Info]:
         return family.observe_member(model, carry, row)
+
+    def _count(self, model: Model, law: Law, row: Row, observing: bool) -> Array:
+        return count_spans(model, row, around(law.mean, law.var) if observing else None)
 
     def _untilted(self, model: Model, law: Law, t: Array, row: Row) -> Untilted:
         return Untilted(diffusion_of(model, self), law, t, row)

@@ -64,10 +64,8 @@ class Untilted(NamedTuple):
     def system(self, x: Float[Array, " d"]) -> System:
         return System(jax.jacfwd(self.drift)(x), self.intensity(x), jax.hessian(self.loss)(x))
 
-    def misfit(self, system: System, centre: Array, widths: Array, quadratic: bool) -> Array:
+    def misfit(self, system: System, centre: Array, offsets: Array, quadratic: bool) -> Array:
         """How far the drift is from affine, and U from quadratic, against the terms in them."""
-        directions = np.cos(np.outer(np.arange(4) + 0.3, np.arange(len(centre))) * 2.4)
-        offsets = jnp.asarray(_PROBE_REACHES[:, None] * directions, widths.dtype) * widths[None]
         value, slope = jax.value_and_grad(self.loss)(centre)
 
         def probe(offset: Array) -> tuple[Array, Array, Array, Array]:
@@ -159,11 +157,14 @@ def observe_member(model: Model, law: Law, row: Row) -> tuple[Law, Info]:
 
 
 def membership(untilted: Untilted, system: System, start: Law, quadratic: bool) -> Int[Array, ""]:
-    """Probe the family's conditions where the belief now lies."""
+    """Probe the family's conditions where the belief now lies, and on the way there."""
     law, row = untilted.law, untilted.row
     widths = safe_sqrt(law.var + row.dt * diagonal(system.intensity))
     tolerance = max(1e-6, 1000 * epsilon(widths))
-    outside = untilted.misfit(system, law.mean, widths, quadratic) > tolerance
+    directions = np.cos(np.outer(np.arange(4) + 0.3, np.arange(len(widths))) * 2.4)
+    nearby = jnp.asarray(_PROBE_REACHES[:, None] * directions, widths.dtype) * widths[None, :]
+    behind = (start.mean - law.mean)[None, :] * jnp.asarray([[0.4], [1.0]], widths.dtype)
+    outside = untilted.misfit(system, law.mean, jnp.vstack([nearby, behind]), quadratic) > tolerance
     if isinstance(start, TiltedGaussian) and varies_within(
         partial(start.potential_at, widths), row
     ):

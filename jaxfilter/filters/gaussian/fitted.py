@@ -45,6 +45,7 @@ class FittedBenes(AbstractMomentFilter):
     ) -> tuple[Law, Info]:
         family.require_even_noise(model, row, self)
         dynamics = diffusion_of(model, self)
+        model = eqx.tree_at(lambda model: model.prior, model, carry)
         base, info = self.flow(model, family.base_of(carry), row, dynamics, observing)
         after = family.rebased(carry, base, row.t)
         untilted = Untilted(dynamics, after, Span.of(row).end, row)

@@ -16,10 +16,18 @@ from ...distributions import Gaussian
 from ...models import Model, Row
 from ...models.continuous import AbstractDiffusion
 from ...numerics.angles import wrap
-from ...numerics.linalg import identity_like, matmul, matvec, sandwich, short_sum, symmetrise
+from ...numerics.linalg import (
+    diagonal,
+    identity_like,
+    matmul,
+    matvec,
+    sandwich,
+    short_sum,
+    symmetrise,
+)
 from ...numerics.trees import compiled
 from ..base import Info, Key
-from ..continuous import diffusion_of, gaussian_observation, known_prior
+from ..continuous import around, diffusion_of, gaussian_observation, known_prior
 from ..flowing import AbstractFlowingFilter, Moment, Slope
 from .family import Law, Untilted
 from .linearised import Linearised, gaussian, observe
@@ -81,6 +89,9 @@ class AbstractMomentFilter(AbstractFlowingFilter):
         return Slope(
             _Stage(shift, jnp.zeros_like(turn), turn, spread + spread.T + noise), term, rate
         )
+
+    def probes(self, carry: _Stage) -> Float[Array, "n d"]:
+        return around(carry.mean, diagonal(carry.start))
 
     def tidy(self, model: Model, carry: _Stage) -> _Stage:
         return _Stage.of(wrap(carry.mean, model.dynamics.angles), symmetrise(carry.cov))

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ...models import Model, Row
 from ...models.continuous import AbstractContinuousDynamics, Span
+from ...models.resolution import count_spans
 from ...numerics.random import require_key, split
 from ...numerics.resampling import tree
 from ...numerics.trees import as_count, as_float, compiled
@@ -37,7 +38,8 @@ class AbstractParticleSystem(AbstractParticleFilter):
             cloud, term = cloud.weighted(log_potentials, row.observed.any())
             return cloud, state[1] + term
 
-        cloud, term = dynamics.cover(row, cross, (carry.renewed(), jnp.zeros_like(row.dt)))
+        count = count_spans(model, row, carry.points)
+        cloud, term = dynamics.cover(row, count, cross, (carry.renewed(), jnp.zeros_like(row.dt)))
         return cloud, self.report(model, cloud, row, term)
 
     def cross(

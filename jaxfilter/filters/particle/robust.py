@@ -5,9 +5,11 @@ With u = Zᵀ R⁻¹ h, particles follow the drift f - Q∇u and gather the pote
     V = ½ Γu - Lu - ∂u/∂t - ½ hᵀ R⁻¹ h,
 
 and exp(u) turns their law into the filter's. Here the stored weights include exp(u), so a window
-restarts by setting Z to zero, and selection leaves it out.
+restarts by setting Z to zero, and selection leaves it out. An estimate of ĥ is taken from both h
+and dZ/dt, or the error of a step would grow with the sensor's offset.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -21,6 +23,7 @@ from ...distributions.covariance import apply
 from ...models import Increments, Model, Row
 from ...models.continuous import AbstractDiffusion, Span
 from ...models.generators import diffusion_carre_du_champ, diffusion_generator
+from ...models.observations import Misfit
 from ...numerics.angles import wrap
 from ...numerics.fusion import computed_once
 from ...numerics.integrators import heun
@@ -28,7 +31,7 @@ from ...numerics.linalg import matvec, safe_sqrt, short_sum
 from ...numerics.populations import Moran
 from ...numerics.resampling import tree
 from ...numerics.status import Status, first_failure, flag
-from ...numerics.trees import as_count, as_float, as_setting
+from ...numerics.trees import as_count, as_float, as_setting, take
 from ..base import Key
 from ..continuous import with_plan
 from .bootstrap import AbstractParticleFilter, Scheme, as_scheme
@@ -37,6 +40,9 @@ from .cloud import Cloud
 
 # By default a window ends once u has this variance over the particles.
 _WIDEST_TILT = 0.25
+_LEVEL_SAMPLE = 64
+# Beyond this, the push of one step rivals its noise, and the trapezoid rule is badly biased.
+_STIFFEST = 0.5
 
 
 class Window(NamedTuple):
@@ -47,41 +53,49 @@ class Window(NamedTuple):
 
 
 class _Gauge(NamedTuple):
-    """u over one span, in which R⁻¹ Z goes from `path` to `path + rise`."""
+    """u, with R⁻¹ Z held at `path` and h measured from `level`."""
 
     dynamics: AbstractDiffusion
     observation: Increments
     row: Row
     path: Float[Array, " m"]
+    level: Float[Array, " m"]
+
+    def signal(self, x: Array, t: Array) -> Float[Array, " m"]:
+        signal = self.observation.observation.expected(x, self.row.at(t))
+        return jnp.where(self.row.observed, signal - self.level, 0)
+
+    def surprise(self, misfit: Misfit) -> Float[Array, " m"]:
+        """The row's whitened misfit if h stood at `level`."""
+        return misfit.whitener(self.observation.residual(self.row.dt * self.level, self.row))
 
     def tilt(self, x: Array, t: Array) -> Float[Array, ""]:
-        signal = self.observation.observation.expected(x, self.row.at(t))
-        return short_sum(self.path * jnp.where(self.row.observed, signal, 0))
+        return short_sum(self.path * self.signal(x, t))
 
     def drift(self, x: Array, t: Array) -> Float[Array, " d"]:
         push = matvec(self.dynamics.intensity_at(x, t, self.row), jax.grad(self.tilt)(x, t))
         return self.dynamics.drift_at(x, t, self.row) - push
 
+    def spread(self, x: Array, t: Array) -> Float[Array, ""]:
+        """Γu."""
+        tilt = partial(self.tilt, t=t)
+        return diffusion_carre_du_champ(self.dynamics, tilt, tilt, x, t, self.row)
+
     def potential(self, x: Array, t: Array) -> Float[Array, ""]:
-        """V, plus the log density per unit time of the row as pure noise."""
-
-        def tilt(x: Array) -> Array:
-            return self.tilt(x, t)
-
-        misfit, context = self.observation.misfit(self.row.at(t)), (x, t, self.row)
-        noise = misfit.of_noise
-        level = misfit.log_density(noise) - short_sum((noise - misfit(x)) ** 2) / 2
-        ageing = jax.jvp(lambda t: self.tilt(x, t), (t,), (jnp.ones_like(t),))[1]
-        spread = diffusion_carre_du_champ(self.dynamics, tilt, tilt, *context)
-        change = diffusion_generator(self.dynamics, tilt, *context)
-        return spread / 2 - change - ageing + level / self.row.dt
+        """V, plus the log density per unit time of the row if h stood at `level`."""
+        misfit = self.observation.misfit(self.row.at(t))
+        strength = short_sum(misfit.whitener(self.row.dt * self.signal(x, t)) ** 2)
+        fit = misfit.log_density(self.surprise(misfit)) - strength / 2
+        ageing = jax.jvp(partial(self.tilt, x), (t,), (jnp.ones_like(t),))[1]
+        change = diffusion_generator(self.dynamics, partial(self.tilt, t=t), x, t, self.row)
+        return self.spread(x, t) / 2 - change - ageing + fit / self.row.dt
 
 
 class AbstractRobustFilter(AbstractParticleSystem):
     window: eqx.AbstractVar[Float[Array, ""] | None]
     plan: eqx.AbstractVar[Window | None]
 
-    def for_rows(self, model: Model, rows: Row) -> "AbstractRobustFilter":
+    def for_rows(self, model: Model, rows: Row, carry: Cloud | None) -> "AbstractRobustFilter":
         return with_plan(self, Window(jnp.zeros_like(rows.y[0]), jnp.zeros_like(rows.dt[0])))
 
     def init(self, model: Model, key: Key = None) -> Cloud:
@@ -100,7 +114,15 @@ class AbstractRobustFilter(AbstractParticleSystem):
         if not (isinstance(dynamics, AbstractDiffusion) and isinstance(observation, Increments)):
             return AbstractParticleSystem.cross(self, model, cloud, row, span, select_key, move_key)
         path, age = cloud.memory or Window(jnp.zeros_like(row.y), jnp.zeros_like(row.dt))
-        first = _Gauge(dynamics, observation, row, jnp.where(row.observed, path, 0))
+        first = _Gauge(
+            dynamics, observation, row, jnp.where(row.observed, path, 0), jnp.zeros_like(path)
+        )
+        sample, log_weights = take(
+            (cloud.points, cloud.log_weights), slice(0, None, -(-self.n // _LEVEL_SAMPLE))
+        )
+        levels = jnp.nan_to_num(jax.vmap(first.signal, (0, None), 1)(sample, span.middle))
+        level = matvec(levels, jax.nn.softmax(jnp.nan_to_num(log_weights)))
+        first = first._replace(level=lax.stop_gradient(level))
         tilts = jax.vmap(first.tilt, (0, None))(cloud.points, span.start)
         restart = self._restarts(cloud, tilts, age + span.length / 2)
         first = first._replace(path=jnp.where(restart, 0, first.path))
@@ -108,7 +130,7 @@ class AbstractRobustFilter(AbstractParticleSystem):
         cloud = cloud.selected(select_key, self.resampling, self.n, self.is_due(cloud), tilts)
 
         misfit = observation.misfit(row.at(span.middle))
-        rise = span.length * apply(misfit.whitener.matrix.T, misfit.of_noise)
+        rise = span.length * apply(misfit.whitener.matrix.T, first.surprise(misfit))
         last, start = first._replace(path=first.path + rise), cloud.points.T
 
         def field(points: Array, share: Array) -> Array:
@@ -126,7 +148,10 @@ class AbstractRobustFilter(AbstractParticleSystem):
 
         memory = cloud.memory and Window(last.path, jnp.where(restart, 0, age) + span.length)
         invalid = self.window is not None and ~(self.window > 0)
-        status = first_failure(flag(invalid, Status.INVALID_SETTING), cloud.status)
+        stiff = span.length * jax.vmap(last.spread, (0, None))(sample, span.end).mean() > _STIFFEST
+        status = first_failure(
+            flag(invalid, Status.INVALID_SETTING), cloud.status, flag(stiff, Status.TOO_STIFF)
+        )
         cloud = cloud.moved(Draw(wrap(end.T, dynamics.angles))).but(memory=memory, status=status)
         return cloud, jax.vmap(gathered, 1)(start, end)
 
