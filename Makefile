@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-full lint bench bench-continuous bench-control
+.PHONY: run test test-full test-exhaustive lint bench bench-continuous bench-control
 
 run: .venv/has-core
 	$(BIN)/jaxfilter run configs/nile.toml
@@ -13,9 +13,12 @@ test: .venv/has-test
 
 # The heavy checks, and part of the contract again, with every shape annotation enforced.
 test-full: .venv/has-test
-	$(BIN)/pytest -q -n auto --maxprocesses 8 -m heavy -k 'not by_hand'
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m 'heavy and not exhaustive' -k 'not by_hand'
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -m '' tests/test_contract*.py \
 		-k 'by_hand or agrees or can_be_called' --jaxtyping-packages=jaxfilter,beartype.beartype
+
+test-exhaustive: .venv/has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m exhaustive
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

@@ -240,12 +240,14 @@ class TestFilter:
             )
         assert_near(entry, out, entry.case.exact(THETA, YS[:1]), rounding=2e-5)
 
+    @pytest.mark.exhaustive
     def test_lowers_for_accelerators(self, entry):
         with jax.enable_x64(False):
             value = jax.value_and_grad(lambda *given: run(entry, *given).log_likelihood)
             assert_lowers(value, THETA.astype(np.float32), YS.astype(np.float32), KEYS[0])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "entry", [e for e in FILTERS if e.angles], ids=lambda e: type(e.method).__name__
 )
@@ -265,6 +267,7 @@ def test_turning_every_angle_turns_the_output(entry):
     assert_allclose(out.log_likelihood, plain.log_likelihood)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "method",
     [jf.KalmanBucy(), jf.ExtendedKalmanBucy(), jf.GridFilter(41)],

@@ -24,7 +24,7 @@ def worst(found, expected):
     [
         (line(), B1, 7, 200, {101: 8.6e-3, 201: 2.2e-3, 401: 5.4e-4}),
         pytest.param(
-            plane(), B2, 5, 100, {41: 1.8e-2, 81: 4.3e-3, 161: 1.1e-3}, marks=pytest.mark.heavy
+            plane(), B2, 5, 100, {41: 1.8e-2, 81: 4.3e-3, 161: 1.1e-3}, marks=pytest.mark.exhaustive
         ),
     ],
 )
@@ -36,7 +36,7 @@ def test_the_grid_converges_at_second_order_in_its_spacing(model, expected, reac
     assert_allclose(np.log2(np.divide(found[:-1], found[1:])), 2, atol=0.1)
 
 
-@pytest.mark.heavy
+@pytest.mark.exhaustive
 def test_a_grid_in_three_dimensions():
     expected = [B1[0]] * 3 + [B1[1], 0, 0, B1[1], 0, B1[1], 3 * B1[2]]
     for n, known in [(31, 4.9e-2), (61, 1.2e-2)]:

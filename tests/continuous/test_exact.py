@@ -22,7 +22,7 @@ import jaxfilter as jf
     [
         (jf.KalmanBucy(), diffusions.linear(), L2),
         (jf.Benes(), line(), B1),
-        pytest.param(jf.Benes(), plane(), B2, marks=pytest.mark.heavy),
+        pytest.param(jf.Benes(), plane(), B2, marks=pytest.mark.exhaustive),
     ],
 )
 def test_known_filters(method, model, expected):
@@ -73,7 +73,7 @@ def _gradient_model(potential, variance, t=0.0):
     return jf.Model(jf.TiltedGaussian(0.2, 0.3, potential, t), dynamics, SENSOR)
 
 
-@pytest.mark.heavy
+@pytest.mark.exhaustive
 def test_daum_models():
     steep = extrapolated(jf.Benes(), _gradient_model(_steep, 1.0), 100)
     assert_allclose(steep, [-1.0337122, 4.9599217, -1.6029574], atol=1e-6)
@@ -83,7 +83,7 @@ def test_daum_models():
         jf.filter(jf.Benes(), _gradient_model(_ageing, 0.64), **path(100), t0=-1.0)
 
 
-@pytest.mark.heavy
+@pytest.mark.exhaustive
 def test_the_product_form_is_independent_scalar_filters():
     out = final(jf.Benes(), diffusions.cube(), 40, data=diffusions.cube_path(40))
     mean, var, ratio = final(jf.Benes(), line(), 40)

@@ -72,7 +72,7 @@ def test_a_galerkin_gain_is_exact_where_its_basis_holds_the_solution(key):
     assert_allclose(jf.GalerkinGain(1)(x, x**3), jf.ConstantGain()(x, x**3), rtol=1e-9)
 
 
-@pytest.mark.heavy
+@pytest.mark.exhaustive
 def test_with_the_exact_gain_only_the_pathwise_scheme_takes_a_smooth_path(key):
     def error(pathwise, zigzag):
         method = jf.FeedbackParticleFilter(40_000, BenesGain(), pathwise)
@@ -82,7 +82,7 @@ def test_with_the_exact_gain_only_the_pathwise_scheme_takes_a_smooth_path(key):
     assert right < 0.03 < error(False, False)
 
 
-@pytest.mark.heavy
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("pathwise", [True, False])
 @pytest.mark.parametrize(
     ("gain", "n", "runs", "bias", "tolerance"),
@@ -98,7 +98,7 @@ def test_the_bias_that_each_gain_leaves_in_the_variance(gain, n, runs, bias, tol
     assert found[:, 1].mean() - B1[1] == pytest.approx(bias, abs=tolerance)
 
 
-@pytest.mark.heavy
+@pytest.mark.exhaustive
 def test_the_cubic_gain_in_the_plane_on_a_brownian_path(key):
     data = path(100, 2) | {"ys": jf.simulate(plane(), ts=path(100)["ts"], key=key)[1]}
     exact = final(jf.Benes(), plane(), 100, data=data)[:2]
@@ -106,7 +106,7 @@ def test_the_cubic_gain_in_the_plane_on_a_brownian_path(key):
     assert rms(found - exact).max() < 0.06
 
 
-@pytest.mark.heavy
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "gain", [jf.GalerkinGain(), jf.DiffusionMapGain()], ids=["Galerkin", "map"]
 )
@@ -124,7 +124,7 @@ def test_ensembles_reach_kalman_bucy(form):
     assert rms(found - L2).max() < 0.04
 
 
-@pytest.mark.heavy
+@pytest.mark.exhaustive
 def test_the_ensemble_error_falls_as_the_root_of_n_uniformly_in_time(key):
     model, ts = diffusions.linear(), 0.02 * np.arange(1, 2001)
     _, ys = jf.simulate(model, ts=ts, key=key)

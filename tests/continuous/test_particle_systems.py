@@ -97,7 +97,7 @@ def test_traced_paths_estimate_the_smoother_at_every_row(key):
     assert (traced.paths.points[0] == traced.origin.points).all()
 
 
-@pytest.mark.heavy
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("window", [None, 9.0])
 def test_the_robust_equation_with_a_sensor_that_changes_in_time(window):
     method = jf.RobustParticleFilter(50_000, window=window)
@@ -107,7 +107,7 @@ def test_the_robust_equation_with_a_sensor_that_changes_in_time(window):
     assert found.std(axis=0).max() / 30**0.5 < 1e-3
 
 
-@pytest.mark.heavy
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("maker", [jf.BranchingFilter, jf.RobustParticleFilter, jf.MoranFilter])
 def test_the_error_falls_as_the_root_of_n_uniformly_in_time(maker, key):
     model, ts = jf.zoo.double_well(dt=0.02), 0.02 * np.arange(1, 2001)
