@@ -109,7 +109,10 @@ def around(mean: Float[Array, " d"], var: Float[Array, " d"]) -> Float[Array, "5
 
 def usual_row(rows: Row) -> Row:
     """A fully observed row with the gap of the regular rows."""
-    first, regular = take(rows, 0), jnp.broadcast_to(rows.regular, rows.dt.shape)
+    first, regular = (
+        take(rows, 0),
+        jnp.zeros(rows.dt.shape, bool) if rows.regular is None else rows.regular,
+    )
     gap = rows.dt[jnp.argmax(regular)]
     gap += jnp.where(regular, rows.dt - gap, 0).sum() / jnp.maximum(regular.sum(), 1).astype(
         gap.dtype
@@ -136,7 +139,7 @@ def reusing(
     otherwise: Callable[[], Output],
 ) -> Output:
     """`usual(plan)` if it `fits` and has the span's `share`, or else the equal `otherwise()`."""
-    if plan is None or fits is False:
+    if plan is None or fits is None:
         return otherwise()
     return lax.cond(all_in_batch(fits & (span.share == plan.share)), lambda: usual(plan), otherwise)
 

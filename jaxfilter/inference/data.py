@@ -58,7 +58,7 @@ def build_rows(model: Model, data: Data) -> tuple[Model, Row, Int[Array, " time"
     valid = (gaps >= 0) & jnp.isfinite(gaps) & jnp.isfinite(ts)
     transition = data.timeline.start is not None or jnp.arange(length) > 0
     inputs = cast(data.inputs, dtype)
-    regular = model.uses_gaps and data.timeline.regular(gaps)
+    regular = data.timeline.regular(gaps) if model.uses_gaps else None
     rows = Row(data.ys, previous, ts, jnp.where(valid, gaps, 0), inputs, transition, regular)
     status = first_failure(
         flag(~valid, Status.INVALID_TIME),

@@ -19,7 +19,7 @@ class Row(eqx.Module):
         dt: The gap, where it is known more exactly than `t - t_prev`.
         u: The input.
         transition: Whether a transition precedes the observation.
-        regular: Whether the gap is, up to rounding, the usual one among the call's rows.
+        regular: Whether the gap is, up to rounding, the usual one among the call's rows, if known.
     """
 
     y: Float[Array, "*batch m"]
@@ -28,7 +28,7 @@ class Row(eqx.Module):
     dt: Float[Array, "*batch"]
     u: Any
     transition: bool | Bool[Array, "*batch"]
-    regular: bool | Bool[Array, "*batch"]
+    regular: Bool[Array, "*batch"] | None
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Row(eqx.Module):
         dt: Any = None,
         u: Any = None,
         transition: Any = True,
-        regular: Any = False,
+        regular: Any = None,
     ) -> None:
         self.y = jnp.atleast_1d(as_float(y, "y"))
         self.t_prev = jnp.asarray(t_prev)

@@ -92,7 +92,9 @@ class AbstractExactFilter(AbstractContinuousFilter):
                 curvature = self._curvature(model, system, base.mean, now, observing)
                 return by(gaussian_kernel(*system[:2], curvature, span.length))
 
-            fits = row.regular & row.observed.all() if observing else row.regular
+            fits = row.regular
+            if observing and fits is not None:
+                fits &= row.observed.all()
             plan = self.plan if observing == model.is_observed_continuously else None
             shift, cov, log_mass = reusing(plan, fits, span, lambda plan: by(plan.kernel), afresh)
             return gaussian(wrap(base.mean + shift, dynamics.angles), cov), term + log_mass
