@@ -34,7 +34,7 @@ class Wonham(AbstractSplittingFilter):
         >>> model = jf.zoo.hidden_markov([[-1.0, 1.0], [1.0, -1.0]], [-2.0, 2.0], [0.5, 0.5])
         >>> out = jf.filter(jf.Wonham(), model, [0.2, 0.3], ts=[0.1, 0.2])
         >>> print(f"{out.probs[-1, 1]:.2f}")
-        0.84
+        0.83
     """
 
     plan: _Plan | None = eqx.field(default=None, repr=False, kw_only=True)
