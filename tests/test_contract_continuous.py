@@ -164,8 +164,14 @@ def run(entry, theta, ys, key, unit=1, ts=TS, **options):
     )
 
 
-@pytest.mark.parametrize("entry", FILTERS, ids=lambda entry: type(entry.method).__name__)
-class TestFilter:
+def by_cost(entry):
+    quick = jf.KalmanBucy, jf.Wonham, jf.ExtendedKalmanBucy, jf.GridFilter, jf.BranchingFilter
+    marks = [] if isinstance(entry.method, quick) else [pytest.mark.exhaustive]
+    return pytest.param(entry, marks=marks, id=type(entry.method).__name__)
+
+
+@pytest.mark.parametrize("entry", [by_cost(entry) for entry in FILTERS])
+class TestBatch:
     def test_values_gradients_units_failures_and_streaming(self, entry):
         @jax.jit
         @jax.vmap
@@ -213,6 +219,9 @@ class TestFilter:
             for name in FIELDS:
                 assert_allclose(getattr(out, name), getattr(outs, name)[0, rows], atol=1e-9)
 
+
+@pytest.mark.parametrize("entry", FILTERS, ids=lambda entry: type(entry.method).__name__)
+class TestFilter:
     def test_observations_at_irregular_times_in_float32_under_x64(self, entry):
         model, ys = entry.case.model(THETA.astype(np.float32), increments=False), 2 * YS
         out = jax.jit(
