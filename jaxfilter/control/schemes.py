@@ -12,13 +12,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from ..numerics.linalg import (
     diagonal,
     identity_like,
+    inner,
     inverse_root,
     invert_gram,
     invert_lower,
     matmul,
     sandwich,
     small_cholesky,
-    wide_gram,
 )
 from ..numerics.random import normal, split
 from .ensemble import Heat
@@ -161,7 +161,7 @@ def _measured(members: Members) -> Ensemble:
     # The mean stays well inside the spread, so the members need no pass to centre them.
     n = members.shape[1]
     mean = jnp.matmul(members, jnp.full((n, 1), 1 / n, members.dtype), precision="highest")
-    return Ensemble(members, mean, (wide_gram(members) - n * mean * mean.T) / (n - 1))
+    return Ensemble(members, mean, (inner(members, members) - n * mean * mean.T) / (n - 1))
 
 
 def _recoloured(state: Ensemble, cov: Float[Array, "d d"]) -> Ensemble:

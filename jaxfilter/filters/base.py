@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from ..models import Model, Row
 from ..numerics.loops import branch, checkpointed_scan
 from ..numerics.random import Keys, split
-from ..numerics.status import Status
+from ..numerics.status import Status, first_failure
 from ..numerics.trees import compiled
 
 Key = PRNGKeyArray | None
@@ -74,10 +74,19 @@ class AbstractFilter(eqx.Module):
     def step(self, model: Model, carry: Any, row: Row, key: Key = None) -> tuple[Any, Info]:
         """Take in one row: a prediction if `row.transition`, and then an update."""
         first, second = (None, None) if key is None else split(key)
-        moved = branch(
-            row.transition, lambda: self.predict(model, carry, row, first), lambda: carry
+        moved, status = branch(
+            row.transition,
+            lambda: self._checked_prediction(model, carry, row, first),
+            lambda: (carry, jnp.int32(Status.OK)),
         )
-        return self.update(model, moved, row, second)
+        carry, info = self.update(model, moved, row, second)
+        status = first_failure(status, info.status)
+        return carry, Info(info.log_likelihood, status, info.diagnostics)
+
+    def _checked_prediction(
+        self, model: Model, carry: Any, row: Row, key: Key
+    ) -> tuple[Any, Int[Array, ""]]:
+        return self.predict(model, carry, row, key), jnp.int32(Status.OK)
 
     def prepare(self, model: Model) -> Model:
         """Work done once per call. The other methods receive what it returns."""

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -15,8 +14,7 @@ from ..models import Model, Row
 from ..models.continuous import AbstractDiffusion, Span
 from ..models.observations import AbstractGaussianObservation
 from ..numerics.derivatives import depends_on
-from ..numerics.loops import all_in_batch, branch
-from ..numerics.random import split
+from ..numerics.loops import all_in_batch
 from ..numerics.status import Status, first_failure
 from ..numerics.trees import cast, compiled, float_type, take
 from .base import AbstractFilter, Info, Key
@@ -50,16 +48,15 @@ class AbstractContinuousFilter(AbstractFilter):
             status = model.observation.density_status(row)
             carry, info = self.advance(model, carry, row, key, True)
         else:
-            first, second = (None, None) if key is None else split(key)
-
-            def move() -> tuple[Any, Int[Array, ""]]:
-                moved, info = self.advance(model, carry, row, first, False)
-                return moved, info.status
-
-            moved, status = branch(row.transition, move, lambda: (carry, jnp.int32(Status.OK)))
-            carry, info = self.update(model, moved, row, second)
+            status, (carry, info) = Status.OK, AbstractFilter.step(self, model, carry, row, key)
         term = jnp.where(row.observed.any(), info.log_likelihood, 0)
         return carry, Info(term, first_failure(status, info.status), info.diagnostics)
+
+    def _checked_prediction(
+        self, model: Model, carry: Any, row: Row, key: Key
+    ) -> tuple[Any, Int[Array, ""]]:
+        moved, info = self.advance(model, carry, row, key, False)
+        return moved, info.status
 
 
 def diffusion_of(model: Model, user: object) -> AbstractDiffusion:
@@ -109,14 +106,10 @@ def around(mean: Float[Array, " d"], var: Float[Array, " d"]) -> Float[Array, "5
 
 def usual_row(rows: Row) -> Row:
     """A fully observed row with the gap of the regular rows."""
-    first, regular = (
-        take(rows, 0),
-        jnp.zeros(rows.dt.shape, bool) if rows.regular is None else rows.regular,
-    )
-    gap = rows.dt[jnp.argmax(regular)]
-    gap += jnp.where(regular, rows.dt - gap, 0).sum() / jnp.maximum(regular.sum(), 1).astype(
-        gap.dtype
-    )
+    first = take(rows, 0)
+    regular = jnp.zeros(rows.dt.shape, bool) if rows.regular is None else rows.regular
+    gap, count = rows.dt[jnp.argmax(regular)], jnp.maximum(regular.sum(), 1)
+    gap += jnp.where(regular, rows.dt - gap, 0).sum() / count.astype(gap.dtype)
     return Row(jnp.zeros_like(first.y), first.t_prev, first.t, lax.stop_gradient(gap), first.u)
 
 
@@ -124,11 +117,6 @@ def varies_by_row(fn: Callable[[Row], Any], row: Row) -> bool:
     """Whether `fn` reads the row's times or input."""
     times = row.t_prev, row.t, eqx.filter(row.u, eqx.is_array)
     return depends_on(lambda t_prev, t, u: fn(Row(row.y, t_prev, t, row.dt, u)), *times)
-
-
-def varies_within(fn: Callable[[Array], Any], row: Row) -> bool:
-    """Whether `fn` reads a time within the row's gap."""
-    return depends_on(fn, jax.ShapeDtypeStruct((), row.dt.dtype))
 
 
 def reusing(

@@ -95,5 +95,6 @@ def pace_of(
     """The longest step as a share of the row, and a bound on the number of steps."""
     if not moving:
         return jnp.ones_like(row.dt), MOST_STEPS
-    bound = max(MOST_STEPS, 4 * diffusion_of(model, model).step_bound)
+    assert isinstance(model.dynamics, AbstractDiffusion)
+    bound = max(MOST_STEPS, 4 * model.dynamics.step_bound)
     return 1 / count_spans(model, row, probes).astype(row.dt.dtype), bound

@@ -95,7 +95,7 @@ def weigh_masses(
         # An empty node may be far likelier than any other, and must not overflow.
         limit = -math.log(jnp.finfo(flat.dtype).tiny)
         weights = jnp.exp(jnp.minimum(log_weights - lax.stop_gradient(top), limit))
-        return weights, jnp.sum(weights * flat), lax.stop_gradient(top)
+        return weights, jnp.vdot(weights, flat), lax.stop_gradient(top)
 
     def from_the_likeliest_mass() -> tuple[Array, Array, Array]:
         return weighed(jnp.max(log_weights + jnp.log(lax.stop_gradient(flat))))

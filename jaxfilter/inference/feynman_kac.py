@@ -83,6 +83,8 @@ def feynman_kac(
             f"{type(method).__name__} cannot integrate a potential along a path. Use "
             "BranchingFilter or MoranFilter."
         )
+    if is_rate and options.get("t0") is None:
+        options["t0"] = 0
     model = Model(
         prior, dynamics, Potential(as_function(potential, "potential", "x, t, u"), is_rate)
     )

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Real
 
 from ..numerics.trees import is_traced
 
+_LONGEST_LEAD = 100
 _GAP_SAMPLE = 31
 
 
@@ -128,6 +129,11 @@ def read_times(
     if first_gap is not None and gaps is not None:
         every = np.append(gaps, first_gap)
         longest = float(np.max(every, where=np.isfinite(every), initial=0))
+        if t0 is None and resumed is None and 0 < _LONGEST_LEAD * gaps.max(initial=0) < first_gap:
+            raise ValueError(
+                f"`ts` starts at {first_gap:g}, far beyond its own gaps, and with Increments the "
+                "first row covers all the time since `t0`, which is 0 by default. Give `t0`."
+            )
     timeline = Timeline(
         start,
         times.instant(0),

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from ..distributions.covariance import AbstractCovariance, apply, as_covariance
 from ..numerics.status import Status, flag
 from ..numerics.trees import as_float, as_function, cast
+from ..numerics.unrolling import unrolled
 from .external import External
 
 Coefficient = Float[Array, "..."] | Callable[..., Any]
@@ -32,7 +33,7 @@ def evaluate(
     """Call a user's function and check that it returns `shape`, or any vector if that is None."""
     if isinstance(fn, External):
         return fn.call(shape, dtype, args)
-    value = jnp.asarray(_call(fn, name, *args))
+    value = unrolled(lambda: jnp.asarray(_call(fn, name, *args)))
     expected = (value.size,) if shape is None else shape
     if value.shape != expected and (value.ndim > 1 or not value.size == math.prod(expected) == 1):
         wanted = "a vector" if shape is None else f"shape {shape}"

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 from ..distributions import Draw
 from ..distributions.covariance import Factored, apply, densify
 from ..numerics.derivatives import depends_on
+from ..numerics.fusion import computed_once
 from ..numerics.linalg import matmul
 from ..numerics.loops import repeat
 from ..numerics.random import normal
@@ -105,6 +106,24 @@ class AbstractDiffusion(AbstractContinuousDynamics):
     def intensity_at(self, x: Float[Array, " d"], t: Array, row: Row) -> Float[Array, "d d"]:
         """Q = G Gᵀ."""
         return Factored(densify(self.diffusion_at(x, t, row), len(x))).dense()
+
+    def intensities(self, columns: Float[Array, "d n"], t: Array, row: Row) -> Float[Array, "..."]:
+        """Q for the state in each column, stacked; or a stack of one if they are all the same."""
+
+        def at(x: Array) -> Array:
+            return self.intensity_at(x, t, row)
+
+        return jax.vmap(at, 1)(columns if depends_on(at, columns[:, 0]) else columns[:, :1])
+
+    def mean_intensity(
+        self, columns: Float[Array, "d n"], weights: Float[Array, " n"], t: Array, row: Row
+    ) -> Float[Array, "d d"]:
+        stack = self.intensities(columns, t, row)
+        return stack[0] if len(stack) == 1 else jnp.tensordot(weights, stack, 1)
+
+    def drifts(self, columns: Float[Array, "d n"], t: Array, row: Row) -> Float[Array, "d n"]:
+        """f for the state in each column."""
+        return jax.vmap(lambda x: self.drift_at(x, t, row), 1, 1)(computed_once(columns))
 
     def kicks(
         self, key: PRNGKeyArray, columns: Float[Array, "d n"], t: Array, row: Row

@@ -123,7 +123,7 @@ class SDE(AbstractDiffusion):
         """A step of states that have a column each, the way round that vectorises best."""
 
         def field(offsets: Array, t: Array) -> Array:
-            return jax.vmap(lambda x: self.drift_at(x, t, row), 1, 1)(columns + offsets)
+            return self.drifts(columns + offsets, t, row)
 
         if self.diffusion is None:
             return runge_kutta(field, offsets, span.start, span.length)

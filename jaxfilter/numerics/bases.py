@@ -17,11 +17,14 @@ from .quadrature import Lattice
 
 def polynomials(z: Float[Array, "d ..."], degree: int) -> Float[Array, "b ..."]:
     """The polynomials of degrees 1 to `degree` that are orthonormal under the standard normal."""
-    table = [_hermite(component, degree) for component in z]
-    factors = (
-        (table[k][p] for k, p in enumerate(powers) if p) for powers in _powers(len(z), degree)
-    )
-    return jnp.stack([functools.reduce(jnp.multiply, each) for each in factors])
+    return jnp.stack(hermite_products(list(z), powers_up_to(len(z), degree)))
+
+
+def hermite_products(components: Sequence[Array], powers: np.ndarray) -> list[Array]:
+    """For each row of `powers`, the product of the components' polynomials of those degrees."""
+    table = [_hermite(component, powers.max(initial=1)) for component in components]
+    factors = ((table[k][p] for k, p in enumerate(row) if p) for row in powers)
+    return [functools.reduce(jnp.multiply, each) for each in factors]
 
 
 def hermite_functions(count: int, z: np.ndarray) -> np.ndarray:
@@ -73,9 +76,10 @@ class Tabulated(NamedTuple):
         centred = self.values - self.sums(weights)[:, None]
         return matmul(centred * weights[None, :], centred.T)
 
-    def derivative_sums(self, weights: Float[Array, "k n"]) -> Float[Array, " b"]:
-        """Σ (a·∇c + B : ∇²c), given the d rows of a and then the d² rows of B."""
-        return matvec(self.derivatives.reshape(len(self.values), -1), weights.ravel())
+    def generated(self, weights: Array, first: Array, second: Array) -> Float[Array, " b"]:
+        """Σ w (a·∇c + B : ∇²c), given the d rows of a and the d² of B, which may be one column."""
+        rows = jnp.vstack([first * weights[None, :], second * weights[None, :]])
+        return matvec(self.derivatives.reshape(len(self.values), -1), rows.ravel())
 
 
 class Polynomials(NamedTuple):
@@ -97,21 +101,28 @@ class Polynomials(NamedTuple):
     def covariance(self, weights: Float[Array, " n"]) -> Float[Array, "b b"]:
         table, size, width = self._table(), self.lattice.size, self.degree + 1
         pairs = (table[:, None] * table[None, :]).reshape(width**2, -1)
-        powers = np.vstack([np.zeros(size, int), _powers(size, self.degree)])
+        powers = np.vstack([np.zeros(size, int), powers_up_to(size, self.degree)])
         places = (width * powers[:, None] + powers[None, :]) @ (width**2) ** np.arange(size)[::-1]
         gram = self._moments(weights, pairs)[places.astype(np.int32)]
         return gram[1:, 1:] - gram[1:, :1] * gram[:1, 1:]
 
-    def derivative_sums(self, weights: Float[Array, "k n"]) -> Float[Array, " b"]:
+    def generated(self, weights: Array, first: Array, second: Array) -> Float[Array, " b"]:
+        def moments(rows: Array) -> Array:
+            if rows.shape[1] == 1:
+                return jnp.outer(rows, self._moments(weights, self._table())).ravel()
+            return self._moments(rows * weights[None, :], self._table())
+
         size, same = self.lattice.size, np.eye(self.degree + 1)
         lowered = np.diag(np.sqrt(np.arange(1, self.degree + 1)), -1)
-        first = [
+        slopes = [
             functools.reduce(np.kron, [lowered if j == k else same for j in range(size)])
             for k in range(size)
         ]
-        operators = first + [a @ b for a in first for b in first]
+        operators = slopes + [a @ b for a in slopes for b in slopes]
         matrix = np.hstack([self._picks() @ operator for operator in operators])
-        return matvec(jnp.asarray(matrix, weights.dtype), self._moments(weights, self._table()))
+        return matvec(
+            jnp.asarray(matrix, weights.dtype), jnp.append(moments(first), moments(second))
+        )
 
     def _table(self) -> np.ndarray:
         return np.array(_hermite(self.lattice.axis, self.degree))
@@ -119,7 +130,7 @@ class Polynomials(NamedTuple):
     def _picks(self) -> np.ndarray:
         """Which product of one polynomial per axis each function is."""
         shape = (self.degree + 1,) * self.lattice.size
-        places = np.ravel_multi_index(tuple(_powers(len(shape), self.degree).T), shape)
+        places = np.ravel_multi_index(tuple(powers_up_to(len(shape), self.degree).T), shape)
         return np.eye(math.prod(shape))[places]
 
     def _moments(self, weights: Array, table: np.ndarray) -> Float[Array, " k"]:
@@ -134,7 +145,7 @@ def _hermite(z: Any, degree: int) -> list[Any]:
     return table
 
 
-def _powers(size: int, degree: int) -> np.ndarray:
+def powers_up_to(size: int, degree: int) -> np.ndarray:
     """The power of each component in each polynomial, the linear ones first."""
     choose = functools.partial(itertools.combinations_with_replacement, range(size))
     terms = (axes for k in range(1, degree + 1) for axes in choose(k))

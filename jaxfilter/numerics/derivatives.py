@@ -43,6 +43,11 @@ def depends_on(fn: Callable[..., Any], *arguments: Any) -> bool:
     return False
 
 
+def is_smooth(fn: Callable[[Array], Any], x: Array) -> bool:
+    """Whether `x` reaches the result of `fn` through no operation that has a kink or a jump."""
+    return _follow(jax.make_jaxpr(fn)(x).jaxpr, [_RANDOM | _SMOOTH], _KINKED, set()) is not None
+
+
 class Inspection(NamedTuple):
     """Whether a sampler is smooth in its inputs at a fixed key, and the arrays it closes over."""
 
@@ -57,17 +62,23 @@ def inspect_sampler(sample: Callable[..., Any], key: PRNGKeyArray, *args: Any) -
     """
     traced = jax.make_jaxpr(sample)(key, *args)
     sources = [_RANDOM] + [_SMOOTH] * (len(traced.jaxpr.invars) - 1)
-    return Inspection(_follow(traced.jaxpr, sources) is not None, list(traced.consts))
+    marks = _follow(traced.jaxpr, sources, _FLAT, _HARMLESS)
+    return Inspection(marks is not None, list(traced.consts))
 
 
 _RANDOM, _SMOOTH = 1, 2
 _FLAT = {"floor", "ceil", "round", "sign", "stop_gradient"}
+_KINKED = _FLAT | {"abs", "max", "min", "clamp", "rem", "sqrt", "cbrt", "pow", "atan2", "asin"}
+_KINKED |= {"acos", "acosh", "reduce_max", "reduce_min", "cummax", "cummin", "sort", "top_k"}
 # Tests that hold with probability zero, and calls that bring their own derivative.
 _HARMLESS = {"eq", "ne", "is_finite", "custom_jvp_call", "custom_vjp_call"}
 
 
-def _follow(jaxpr: Any, sources: list[int]) -> list[int] | None:
-    """What each output depends on, or None on meeting a random jump."""
+def _follow(
+    jaxpr: Any, sources: list[int], rough: set[str], harmless: set[str]
+) -> list[int] | None:
+    """What each output depends on, or None if a value with both marks meets a `rough` operation."""
+    follow = functools.partial(_follow, rough=rough, harmless=harmless)
     known: dict[Any, int] = {}
 
     def is_real(var: Any) -> bool:
@@ -88,12 +99,12 @@ def _follow(jaxpr: Any, sources: list[int]) -> list[int] | None:
         outputs: list[int] | None = [joined] * len(equation.outvars)
         bodies = list(core.jaxprs_in_params(equation.params))
         if name == "jit":
-            outputs = _follow(bodies[0], inputs)
-        elif name not in _HARMLESS and joined == _RANDOM | _SMOOTH:
+            outputs = follow(bodies[0], inputs)
+        elif name not in harmless and joined == _RANDOM | _SMOOTH:
             if bodies:
-                jumps = any(_follow(body, [joined] * len(body.invars)) is None for body in bodies)
+                jumps = any(follow(body, [joined] * len(body.invars)) is None for body in bodies)
             else:
-                jumps = name in _FLAT or not all(map(is_real, equation.outvars))
+                jumps = name in rough or not all(map(is_real, equation.outvars))
             outputs = None if jumps else outputs
         if outputs is None:
             return None

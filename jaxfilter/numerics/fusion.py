@@ -1,7 +1,6 @@
 """Keeping XLA's CPU compiler from repeating work."""
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 
@@ -10,9 +9,7 @@ def computed_once(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 
     XLA copies any chain of cheap operations, even a whole random generator, into all its readers,
     and drops barriers before it does so. It never copies a division, and this one is by ones that
-    it cannot recognise.
+    it cannot recognise. It also pays before a read of single components: a fused chain that is
+    read at several indices becomes a call, and LLVM then leaves the loop unvectorised.
     """
-    if x.size < 2:
-        return x
-    ones = jnp.minimum(lax.iota(jnp.int32, x.size) + 1, 1).astype(x.dtype)
-    return (x.ravel() / ones).reshape(x.shape)
+    return x / (1 + jnp.isnan(x).astype(x.dtype)) if x.size > 1 else x

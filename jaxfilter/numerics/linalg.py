@@ -42,9 +42,16 @@ def cross(a: Float[Array, "k i"], b: Float[Array, "k j"]) -> Float[Array, "i j"]
     return matmul(lax.optimization_barrier(a.T), b)
 
 
-def wide_gram(a: Float[Array, "i n"]) -> Float[Array, "i i"]:
-    """A Aᵀ. As in `cross`, the kernel is faster if it is given the transpose ready."""
-    return matmul(a, lax.optimization_barrier(a.T))
+def inner(a: Float[Array, "i n"], b: Float[Array, "j n"]) -> Float[Array, "i j"]:
+    """A Bᵀ. With few rows on one side, a product for each is up to five times faster on CPU.
+
+    For A Aᵀ, as in `cross`, the kernel is faster if it is given the transpose ready.
+    """
+    if len(a) > len(b):
+        return inner(b, a).T
+    if not 0 < len(a) <= _UNROLLED_ELIMINATION:
+        return matmul(a, lax.optimization_barrier(b.T) if a is b else b.T)
+    return jnp.stack([jnp.matmul(b, row, precision="highest") for row in a])
 
 
 def weighted_sum(

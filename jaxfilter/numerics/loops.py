@@ -121,9 +121,7 @@ def _nested_scans(
     """Unused stretches are skipped whole, so the cost follows the steps taken."""
 
     def cover(first: Array, span: int, carry: Carry) -> Carry:
-        if span == 1:
-            return lax.cond(proceed(first, carry), lambda: body(first, carry), lambda: carry)
-        part = 1
+        part, going = 1, proceed(first, carry)
         while part * _LOOP_BASE < span:
             part *= _LOOP_BASE
 
@@ -131,9 +129,12 @@ def _nested_scans(
         def advance(carry: Carry, offset: Array) -> tuple[Carry, None]:
             return cover(first + offset, part, carry), None
 
-        offsets = jnp.arange(0, span, part, dtype=jnp.int32)
-        needed = any_in_batch(proceed(first, carry))
-        return lax.cond(needed, lambda: lax.scan(advance, carry, offsets)[0], lambda: carry)
+        def work() -> Carry:
+            if span == 1:
+                return lax.cond(going, lambda: body(first, carry), lambda: carry)
+            return lax.scan(advance, carry, jnp.arange(0, span, part, dtype=jnp.int32))[0]
+
+        return lax.cond(any_in_batch(going), work, lambda: carry)
 
     return cover(jnp.int32(0), bound, start)
 

@@ -16,6 +16,12 @@ from .fusion import computed_once
 
 Keys = Key[Array, " count"]
 
+# A minimax fit of √2 erf⁻¹(x) / x as a ratio of polynomials in -log(1 - x²), highest power first.
+_QUANTILE_FIT = (
+    (3.36365945e-05, 0.000914899721, 0.0110423, 0.0847038977, 0.435147902, 1.25331416),
+    (1.25097789e-06, 0.000177565104, 0.00190813931, 0.0321922654, 0.085398923, 1.0),
+)
+
 
 class Stream(enum.IntEnum):
     """Tags that keep the users of one key apart. Large, to miss a caller's own `fold_in`s."""
@@ -56,25 +62,27 @@ def row_keys(key: PRNGKeyArray, first: Any, count: int) -> Keys:
 
 def split(key: PRNGKeyArray, count: int = 2) -> Keys:
     """`jax.random.split` as one operation. On CPU the library's is a loop of some thirty."""
-    words = jax.random.bits(_philox(key), (count, 2), jnp.uint32)
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return jax.random.wrap_key_data(draw_words(key, count, (4,)), impl="threefry2x32")
 
 
 def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
-    """Standard normal draws from Philox, which on CPU is up to five times faster than Threefry."""
-    lowest = np.nextafter(np.array(-1, dtype), np.array(0, dtype))
-    levels = computed_once(jax.random.uniform(_philox(key), (math.prod(shape),), dtype, lowest, 1))
-    return computed_once(math.sqrt(2) * lax.erf_inv(levels)).reshape(shape)
+    """Standard normal draws, several times faster on CPU than the library's."""
+    # Half a step keeps the levels symmetric, and off both ends.
+    levels = computed_once(2 * (_one_to_two(key, shape, dtype) - 1.5) + float(jnp.finfo(dtype).eps))
+    if levels.dtype == jnp.float64:
+        return computed_once(math.sqrt(2) * lax.erf_inv(levels)).reshape(shape)
+    return _central_quantile(levels).reshape(shape)
 
 
 def uniform(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
     """Draws from [0, 1), in the way of `normal`."""
-    return computed_once(jax.random.uniform(_philox(key), shape, dtype))
+    return computed_once(_one_to_two(key, shape, dtype) - 1).reshape(shape)
 
 
 def draw_words(key: PRNGKeyArray, count: int, shape: tuple[int, ...]) -> UInt32[Array, "count k"]:
     """The random bits for `count` calls of `coarse_normal`."""
-    return jax.random.bits(_philox(key), (count, (math.prod(shape) + 1) // 2), jnp.uint32)
+    width = (math.prod(shape) + 1) // 2
+    return jnp.bitwise_xor(*_threefry(key, count * width)).reshape(count, width)
 
 
 def coarse_normal(
@@ -95,8 +103,43 @@ def _quantiles() -> np.ndarray:
     return (values / values.std()).astype(np.float32)
 
 
-def _philox(key: PRNGKeyArray) -> PRNGKeyArray:
+def _one_to_two(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> Float[Array, " n"]:
+    high, low = _threefry(key, math.prod(shape))
+    if dtype == jnp.float64:
+        bits = (high.astype(jnp.uint64) << 32 | low.astype(jnp.uint64)) >> 12
+        return lax.bitcast_convert_type(bits | np.float64(1).view(np.uint64), dtype)
+    return lax.bitcast_convert_type((high ^ low) >> 9 | np.float32(1).view(np.uint32), dtype)
+
+
+def _central_quantile(mass: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """√2 erf⁻¹, to single precision, at a third of the cost of `lax.erf_inv`."""
+    depth = -jnp.log((1 - mass) * (1 + mass))
+    above, below = (
+        functools.reduce(lambda rest, term: rest * depth + term, terms) for terms in _QUANTILE_FIT
+    )
+    return mass * above / below
+
+
+def _threefry(key: PRNGKeyArray, count: int) -> tuple[UInt32[Array, " n"], UInt32[Array, " n"]]:
+    """The blocks of Threefry-2x32-20 (Salmon et al. 2011) that JAX would draw from this key.
+
+    On CPU, JAX runs the rounds as a loop over whole arrays. Written out, they fuse into one pass.
+    """
+    if count > 2**32:
+        raise ValueError(f"One draw takes up to 2³² numbers; got {count:,}.")
     words = jax.random.key_data(key)
     if words.shape != (2,):
         words = jax.random.bits(key, (2,), jnp.uint32)
-    return jax.random.wrap_key_data(words, impl="philox4x32")
+    schedule = words[0], words[1], words[0] ^ words[1] ^ np.uint32(0x1BD11BDA)
+    return _rounds(schedule, lax.iota(jnp.uint32, count))
+
+
+@jax.jit
+def _rounds(schedule: tuple[Array, ...], counters: Array) -> tuple[Array, Array]:
+    high, low = schedule[0], counters + schedule[1]
+    for block in range(1, 6):
+        for turn in (13, 15, 26, 6) if block % 2 else (17, 29, 16, 24):
+            high += low
+            low = (low << turn | low >> 32 - turn) ^ high
+        high, low = high + schedule[block % 3], low + (schedule[(block + 1) % 3] + block)
+    return high, low

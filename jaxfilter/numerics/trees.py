@@ -12,9 +12,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool, Float
 
 Tree = TypeVar("Tree")
+
+with jax.ensure_compile_time_eval():
+    _UNTRACED = get_opaque_trace_state()
 
 
 def as_float(value: Any, name: str, *, scalar: bool = False) -> Float[Array, "..."]:
@@ -150,17 +154,26 @@ def compiled(fn: Callable[..., Tree]) -> Callable[..., Tree]:
     `eqx.filter_jit` would add a tenth of a millisecond to each call: half of a small solve.
     """
 
-    @jax.jit
     def jitted(inputs: _Packed) -> _Packed:
         args, kwargs = inputs.unpack()
         with jax.default_matmul_precision("highest"):
             return _Packed.of(fn(*args, **kwargs))
 
+    nested, outermost = jax.jit(jitted), functools.cache(lambda: _with_wide_vectors(jitted))
+
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Tree:
-        return jitted(_Packed.of((args, kwargs))).unpack()
+        # Only a whole program takes compiler options.
+        program = outermost() if get_opaque_trace_state() == _UNTRACED else nested
+        return program(_Packed.of((args, kwargs))).unpack()
 
     return call
+
+
+def _with_wide_vectors(fn: Callable[..., Tree]) -> Callable[..., Tree]:
+    """Jit `fn` to use AVX-512 where the CPU has it, as NumPy does. XLA stops at 256 bits."""
+    wide = jax.default_backend() == "cpu"
+    return jax.jit(fn, compiler_options={"xla_cpu_prefer_vector_width": 512} if wide else None)
 
 
 @jax.tree_util.register_dataclass

@@ -18,9 +18,9 @@ def uniformise(
     change: Callable[[Array], Array],
     fastest: Float[Array, ""],
     duration: Array,
-    masses: Float[Array, " n"],
-    watched: Float[Array, " n"],
-) -> tuple[Float[Array, " n"], Float[Array, ""]]:
+    masses: Float[Array, "*shape"],
+    watched: Float[Array, "*shape"],
+) -> tuple[Float[Array, "*shape"], Float[Array, ""]]:
     """exp(A h) p, given `change(p)` = A p and the largest exit rate. NaN past 2²⁰ terms.
 
     The partial sums trace the flow, and the second result is their largest `watched` mass.
@@ -46,7 +46,7 @@ def uniformise(
             _BLOCK,
             (rest, own),
         )
-        return rest, own, lax.stop_gradient(jnp.maximum(most, jnp.sum(watched * rest)))
+        return rest, own, lax.stop_gradient(jnp.maximum(most, jnp.vdot(watched, rest)))
 
     terms = jnp.minimum(count, _MOST_TERMS).astype(jnp.int32)
     start = masses, jnp.ones_like(expected), jnp.zeros_like(expected)

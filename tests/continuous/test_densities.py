@@ -138,6 +138,8 @@ def test_mass_at_the_edge_and_a_density_between_the_nodes_have_a_status():
     assert status((-3, 3)) == jf.Status.AT_BOUNDARY
     assert status((-8, 8), prior_mean=1e3) == jf.Status.AT_BOUNDARY
     assert status((-8, 8), noise_variance=1e-5) == jf.Status.UNRESOLVED
+    unset = jf.filter(jf.GridFilter(blur=np.nan), jf.zoo.benes(), **path(200), throw=False)
+    assert unset.status == jf.Status.INVALID_SETTING
     assert jax.jit(status)(jnp.array([8.0, -8.0])) == jf.Status.INVALID_SETTING
 
 
@@ -159,6 +161,14 @@ def test_noise_too_correlated_for_the_grid_has_a_status():
     run = jax.jit(lambda bounds: jf.filter(jf.GridFilter(41, bounds), model, **NOTHING).status)
     assert run(np.array([[-4.0, 4], [-4, 4]])) == jf.Status.SKEWED_GRID
     assert run(np.array([[-6.0, 6], [-2.8, 2.8]])) == jf.Status.OK
+
+
+def test_a_slow_shrink_below_the_spacing_has_a_status():
+    model = jf.Model(jf.Gaussian(0, 1), jf.LinearSDE(0, 0), jf.LinearObservation(1, 2000))
+    out = jf.filter(jf.GridFilter(17, (-8, 8)), model, np.zeros(8000), throw=False)
+    assert out.status == jf.Status.UNRESOLVED
+    # The variance is 1 / (1 + k / 2000), and the grid's falls to ¼ a little sooner.
+    assert 4500 < out.failed_at < 6000
 
 
 def test_an_unresolved_series_has_a_status():

@@ -116,9 +116,9 @@ def test_the_error_falls_as_the_root_of_n_uniformly_in_time(maker, key):
 
     def errors(n):
         means = jax.lax.map(
-            lambda key: jf.filter(maker(n), model, ys, ts=ts, key=key).mean, KEYS[:12]
+            lambda key: jf.filter(maker(n), model, ys, ts=ts, key=key).mean, KEYS[:48]
         )
-        return rms((means - exact).reshape(12, 4, 500).transpose(0, 2, 1).reshape(-1, 4))
+        return rms((means - exact).reshape(48, 4, 500).transpose(0, 2, 1).reshape(-1, 4))
 
     few, many = errors(200), errors(3200)
     assert_allclose(np.log(few / many) / np.log(16), 0.5, atol=0.1)

@@ -1,10 +1,12 @@
 """Dynamics without a step of their own take steps that also resolve the sensor."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import expm
+from scipy.stats import norm
 
 import jaxfilter as jf
 
@@ -36,6 +38,41 @@ def test_the_robust_filter_refuses_steps_too_long_for_its_sensor(key):
     model = jf.zoo.double_well(noise_variance=1e-3, dt=0.05)
     with pytest.raises(jf.FilterError, match="TOO_STIFF.*shorter `dt`"):
         jf.filter(jf.RobustParticleFilter(100), model, [0.05, 0.0], ts=[0.05, 0.1], key=key)
+
+
+@pytest.mark.parametrize("drift", [0.0, 3.0])
+def test_a_wall_that_no_particle_is_near(drift, key):
+    def wall(x, t, u):
+        return jnp.where(x[0] < 2 + drift / 2, 0.0, -jnp.inf)
+
+    walk = jf.Gaussian(0, 0), jf.LinearSDE(0, 1, offset=drift)
+    out = jf.feynman_kac(jf.BranchingFilter(20_000), *walk, wall, [1.0], key=key)
+    # The reflection principle, with the wall set back by 0.5826 √step for 1,024 looks at the path.
+    level = 2 + drift / 2 + 0.5826 / 32
+    stays = norm.cdf(level - drift) - np.exp(2 * drift * level) * norm.cdf(-level - drift)
+    assert_allclose(np.exp(out.log_likelihood), stays, atol=0.012 if drift else 0.005)
+
+
+@pytest.mark.parametrize(
+    "sensor",
+    [lambda x, t, u: 2 * jnp.abs(x), lambda x, t, u: jax.nn.relu(3 * x)],
+    ids=["abs", "relu"],
+)
+def test_the_robust_filter_under_a_sensor_with_a_kink(sensor, key):
+    observation = jf.Increments(jf.NonlinearObservation(sensor, 1.0))
+    model = jf.Model(jf.Gaussian(0, 0.1), jf.SDE(lambda x, t, u: -x, 1.0, dt=0.01), observation)
+    data = {"ys": np.full(100, 0.03), "ts": np.arange(1, 101) / 100}
+    out = jf.filter(jf.RobustParticleFilter(20_000), model, **data, key=key)
+    exact = jf.filter(jf.GridFilter(), model, **data)
+    assert_allclose(out.log_likelihood, exact.log_likelihood, atol=0.03)
+
+
+def test_clock_times_need_their_start():
+    model, data = brownian(1, 1), {"ys": [0.1, 0.2], "ts": [3600.0, 3601.0]}
+    with pytest.raises(ValueError, match="Give `t0`"):
+        jf.filter(jf.KalmanBucy(), model, **data)
+    out = jf.filter(jf.KalmanBucy(), model, **data, t0=3599)
+    assert_allclose(out.mean, jf.filter(jf.KalmanBucy(), model, data["ys"]).mean)
 
 
 def test_a_potential_over_one_long_gap():

@@ -1,6 +1,7 @@
 """Splitting-up on a grid."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -13,6 +14,7 @@ from ...distributions import AbstractDistribution, GridDensity
 from ...distributions.grid import marginal, mesh
 from ...models import Model, Row
 from ...models.continuous import Span
+from ...models.resolution import varies_within
 from ...numerics.linalg import matvec, safe_sqrt, short_sum
 from ...numerics.status import Status, first_failure, flag
 from ...numerics.trees import as_float, as_sizes, is_traced
@@ -22,11 +24,10 @@ from ..continuous import (
     known_prior,
     usual_row,
     varies_by_row,
-    varies_within,
     with_plan,
 )
 from ..splitting import AbstractSplittingFilter, weigh_masses
-from .priors import masses_on, spacings
+from .priors import masses_on, per_axis, spacings
 from .stencil import Stencil, build_stencil
 
 _NODES_PER_AXIS = {1: 401, 2: 101, 3: 41}
@@ -36,25 +37,24 @@ _RIM = 0.02
 
 
 class Grid(eqx.Module):
-    """The carry: the probability of each node, and the share of its spread that is the grid's."""
+    """The carry: the probability of each node.
+
+    `blur` is the share of the spread that is the grid's, and `widest` the largest variances so far.
+    """
 
     axes: tuple[Float[Array, "..."], ...]
     masses: Float[Array, "..."]
     blur: Float[Array, ""]
+    widest: Float[Array, " d"]
     angles: tuple[int, ...] = eqx.field(static=True)
 
-    def holding(self, masses: Array, blur: Array | None = None) -> "Grid":
-        blur = self.blur if blur is None else blur
-        return Grid(self.axes, masses, blur, self.angles)
-
-    def rim(self) -> Float[Array, " n"]:
+    def rim(self) -> Float[Array, "..."]:
         """1 at the nodes near an edge."""
         shape = self.masses.shape
         widths = [0 if k in self.angles else math.ceil(_RIM * n) for k, n in enumerate(shape)]
-        inner = jnp.zeros(
-            [n - 2 * w for n, w in zip(shape, widths, strict=True)], self.masses.dtype
-        )
-        return jnp.pad(inner, [(w, w) for w in widths], constant_values=1).ravel()
+        inner = [n - 2 * w for n, w in zip(shape, widths, strict=True)]
+        margins = [(w, w) for w in widths]
+        return jnp.pad(jnp.zeros(inner, self.masses.dtype), margins, constant_values=1)
 
     def var(self) -> Float[Array, " d"]:
         def of(k: int) -> Array:
@@ -129,7 +129,9 @@ class GridFilter(AbstractSplittingFilter):
     def init(self, model: Model, key: Key = None) -> Grid:
         prior, angles = known_prior(model, key, self), diffusion_of(model, self).angles
         axes = self._axes(model, Row(prior.mean[:0])) if self.plan is None else self.plan.axes
-        return Grid(axes, masses_on(prior, axes, angles), jnp.zeros_like(axes[0][0]), angles)
+        masses = masses_on(prior, axes, angles)
+        grid = Grid(axes, masses, jnp.zeros_like(axes[0][0]), jnp.zeros_like(prior.mean), angles)
+        return replace(grid, widest=lax.stop_gradient(grid.var()))
 
     def belief(self, carry: Grid) -> GridDensity:
         return GridDensity.from_masses(carry.axes, carry.masses, carry.angles)
@@ -139,7 +141,7 @@ class GridFilter(AbstractSplittingFilter):
 
     def weigh(self, carry: Grid, log_weights: Float[Array, " n"]) -> tuple[Grid, Float[Array, ""]]:
         masses, term = weigh_masses(carry.masses, log_weights)
-        return carry.holding(masses), term
+        return replace(carry, masses=masses), term
 
     def leaps(self, model: Model, carry: Grid, row: Row) -> bool:
         dynamics = diffusion_of(model, self)
@@ -148,28 +150,32 @@ class GridFilter(AbstractSplittingFilter):
     def move(self, model: Model, carry: Grid, row: Row, span: Span) -> tuple[Grid, Int[Array, ""]]:
         stencil = self.plan and self.plan.stencil
         stencil = stencil or build_stencil(diffusion_of(model, self), carry.axes, span.middle, row)
-        masses, rim = stencil.evolve(carry.masses.ravel(), span.length, carry.rim())
-        moved = carry.holding(masses.reshape(carry.masses.shape))
-        blur = _blur(*lax.stop_gradient((moved, stencil.noises, span.length)))
+        masses, rim = stencil.evolve(carry.masses, span.length, carry.rim())
+        var = lax.stop_gradient(replace(carry, masses=masses).var())
+        moved = replace(carry, masses=masses, widest=jnp.maximum(carry.widest, var))
+        blur = _blur(*lax.stop_gradient((moved, var, stencil.noises, span.length)))
         status = first_failure(
-            flag(~(jnp.all(spacings(carry.axes) > 0) & (self.tol > 0)), Status.INVALID_SETTING),
-            flag(stencil.skewed, Status.SKEWED_GRID),
-            flag(rim > self.tol, Status.AT_BOUNDARY),
+            self._check(carry, rim, flag(stencil.skewed, Status.SKEWED_GRID)),
             flag(blur > self.blur, Status.BLURRED),
         )
-        return moved.holding(moved.masses, blur), status
+        return replace(moved, blur=blur), status
 
     def inspect(self, before: Grid, after: Grid) -> tuple[Int[Array, ""], dict[str, Array]]:
-        steps, var = spacings(after.axes), after.var()
-        boundary_mass = jnp.sum(after.rim() * after.masses.ravel())
+        var, boundary_mass = after.var(), jnp.vdot(after.rim(), after.masses)
         # A start that is known may be narrower than a cell, but the data must not make it so.
-        pinched = (var < (steps / 2) ** 2) & (var < 0.999 * before.var())
+        pinched = (var < (spacings(after.axes) / 2) ** 2) & (var < 0.999 * after.widest)
         status = first_failure(
-            flag(~(jnp.all(steps > 0) & (self.tol > 0)), Status.INVALID_SETTING),
-            flag(boundary_mass > self.tol, Status.AT_BOUNDARY),
-            flag(pinched.any(), Status.UNRESOLVED),
+            self._check(after, boundary_mass), flag(pinched.any(), Status.UNRESOLVED)
         )
         return status, {"boundary_mass": boundary_mass, "blur": after.blur}
+
+    def _check(self, grid: Grid, boundary_mass: Array, cause: Any = Status.OK) -> Int[Array, ""]:
+        valid = jnp.all(spacings(grid.axes) > 0) & (self.tol > 0) & (self.blur > 0)
+        return first_failure(
+            flag(~valid, Status.INVALID_SETTING),
+            cause,
+            flag(boundary_mass > self.tol, Status.AT_BOUNDARY),
+        )
 
     def _axes(self, model: Model, row: Row) -> tuple[Array, ...]:
         size, dynamics = model.size, diffusion_of(model, self)
@@ -178,12 +184,9 @@ class GridFilter(AbstractSplittingFilter):
                 f"GridFilter works in up to 3 dimensions; the state has {size}. Use "
                 "BranchingFilter or AssumedDensityFilter."
             )
-        counts = self.n or (_NODES_PER_AXIS[size],)
-        counts = counts * size if len(counts) == 1 else counts
-        if len(counts) != size or math.prod(counts) > _MOST_NODES:
-            raise ValueError(
-                f"`n` must be one number or {size}, for at most 2²⁵ nodes in all; got {self.n}."
-            )
+        counts = per_axis(self.n or (_NODES_PER_AXIS[size],), size)
+        if math.prod(counts) > _MOST_NODES:
+            raise ValueError(f"`n` may give at most 2²⁵ nodes in all; got {self.n}.")
         bounds = self.bounds
         if bounds is None:
             prior = known_prior(model, None, self)
@@ -202,9 +205,11 @@ class GridFilter(AbstractSplittingFilter):
         return tuple(axis(k, n) for k, n in enumerate(counts))
 
 
-def _blur(grid: Grid, noises: Float[Array, "twice n"], duration: Array) -> Float[Array, ""]:
+def _blur(
+    grid: Grid, var: Float[Array, " d"], noises: Float[Array, "twice n"], duration: Array
+) -> Float[Array, ""]:
     """The share relaxes to that of the incoming noise, as fast as noise renews the variance."""
-    widths = grid.var() / spacings(grid.axes) ** 2 + 1 / 12
+    widths = var / spacings(grid.axes) ** 2 + 1 / 12
     own, added = short_sum(matvec(noises, grid.masses.ravel()).reshape(2, -1) / widths[None, :])
     renewed = -jnp.expm1(-duration * (own + added))
     return grid.blur + renewed * (jnp.where(added > 0, added / (own + added), 0) - grid.blur)

@@ -20,6 +20,12 @@ _NARROWEST = 0.6
 _TURNS = range(-2, 3)
 
 
+def per_axis(counts: tuple[int, ...], size: int) -> tuple[int, ...]:
+    if len(counts) not in (1, size):
+        raise ValueError(f"`n` must be one number or {size}; got {counts}.")
+    return counts * (size // len(counts))
+
+
 def spacings(axes: tuple[Array, ...]) -> Float[Array, " d"]:
     return jnp.stack([(axis[-1] - axis[0]) / (len(axis) - 1) for axis in axes])
 

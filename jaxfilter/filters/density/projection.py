@@ -118,15 +118,12 @@ class ProjectionFilter(AbstractFlowingFilter):
         change, term, stiffness = jnp.zeros_like(carry.natural), *jnp.zeros(2, weights.dtype)
         if (dynamics := now.dynamics) is not None:
             whiten = invert_lower(carry.root)
-            drifts = jax.vmap(lambda x: dynamics.drift_at(x, now.t, now.row), 0, 1)(points)
-            noises = jax.vmap(
-                lambda x: sandwich(whiten, dynamics.intensity_at(x, now.t, now.row)), 0, 2
-            )(points)
-            rows = jnp.vstack([matmul(whiten, drifts), noises.reshape(-1, len(points)) / 2])
-            change += now.row.dt * basis.derivative_sums(rows * weights[None, :])
-            stiffness += (
-                now.row.dt * self.degree / 4 * jnp.sum(short_sum(diagonal(noises.T)) * weights)
-            )
+            drifts = computed_once(matmul(whiten, dynamics.drifts(points.T, now.t, now.row)))
+            noises = dynamics.intensities(points.T, now.t, now.row)
+            noises = jax.vmap(lambda noise: sandwich(whiten, noise).ravel(), 0, 1)(noises)
+            change += now.row.dt * basis.generated(weights, drifts, noises / 2)
+            spread = jnp.sum(short_sum(noises[:: len(whiten) + 1].T) * weights)
+            stiffness += now.row.dt * self.degree / 4 * spread
         if now.observing:
             log_likelihoods = computed_once(now.model.observation.log_likelihoods(points, now.row))
             term = jnp.sum(weights * log_likelihoods)

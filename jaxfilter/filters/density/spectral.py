@@ -31,7 +31,7 @@ from ..continuous import (
     with_plan,
 )
 from ..splitting import AbstractSplittingFilter
-from .priors import masses_on
+from .priors import masses_on, per_axis
 
 _FUNCTIONS_PER_AXIS = {1: 48, 2: 20, 3: 10}
 _MOST_FUNCTIONS, _MOST_PER_AXIS = 4096, 256
@@ -196,16 +196,11 @@ class SpectralFilter(AbstractSplittingFilter):
                 "SpectralFilter works in up to 3 dimensions, none of them an angle. GridFilter "
                 "takes angles, and BranchingFilter any state."
             )
-        counts = self.n or (_FUNCTIONS_PER_AXIS[size],)
-        counts = counts * size if len(counts) == 1 else counts
-        if (
-            len(counts) != size
-            or math.prod(counts) > _MOST_FUNCTIONS
-            or max(counts) > _MOST_PER_AXIS
-        ):
+        counts = per_axis(self.n or (_FUNCTIONS_PER_AXIS[size],), size)
+        if math.prod(counts) > _MOST_FUNCTIONS or max(counts) > _MOST_PER_AXIS:
             raise ValueError(
-                f"`n` must be one number or {size}, for at most {_MOST_PER_AXIS} functions on an "
-                f"axis and {_MOST_FUNCTIONS} in all; got {self.n}."
+                f"`n` may give at most {_MOST_PER_AXIS} functions on an axis and "
+                f"{_MOST_FUNCTIONS} in all; got {self.n}."
             )
         centre, scale = self.centre, self.scale
         if centre is None or scale is None:

@@ -1,9 +1,6 @@
 """A diffusion as a Markov chain on an even grid (Kushner and Dupuis 2001)."""
 
-import functools
 import itertools
-import math
-from collections.abc import Iterator
 
 import equinox as eqx
 import jax
@@ -15,8 +12,6 @@ from jaxtyping import Array, Bool, Float
 from ...distributions.grid import mesh
 from ...models import Row
 from ...models.continuous import AbstractDiffusion
-from ...numerics.derivatives import depends_on
-from ...numerics.fusion import computed_once
 from ...numerics.linalg import epsilon
 from ...numerics.uniformisation import uniformise
 from .priors import spacings
@@ -25,34 +20,32 @@ Offset = tuple[int, ...]
 
 
 class Stencil(eqx.Module):
-    """The chain on the flattened grid, where every jump is a shift that XLA can vectorise.
+    """The chain on the grid. A jump out of the box wraps on an angle, and is dropped otherwise.
 
     Attributes:
-        arrivals: For each shift, the rate of jumps into each node from that far back.
-        leaving: The total rate of the jumps that stay within the box.
+        arrivals: For each offset, the rate of jumps into each node from that far back. It is one
+            number if it is the same everywhere.
+        leaving: The total rate of the jumps that are kept.
         noises: By axis and in spacings squared, the model's diffusion, and then what the chain adds
             to it where drift outruns it across a cell.
         skewed: Whether a rate would have to be negative.
     """
 
-    arrivals: dict[int, Float[Array, " n"]]
-    leaving: Float[Array, " n"]
+    arrivals: dict[Offset, Float[Array, "..."]]
+    leaving: Float[Array, "..."]
     noises: Float[Array, "twice n"]
     skewed: Bool[Array, ""]
+    angles: tuple[int, ...] = eqx.field(static=True)
 
     def evolve(
-        self, masses: Float[Array, " n"], duration: Array, watched: Float[Array, " n"]
-    ) -> tuple[Float[Array, " n"], Float[Array, ""]]:
+        self, masses: Float[Array, "*shape"], duration: Array, watched: Float[Array, "*shape"]
+    ) -> tuple[Float[Array, "*shape"], Float[Array, ""]]:
         """The chain's exact flow, and about the most mass on `watched` along the way."""
-        halo, count = max(map(abs, self.arrivals)), len(masses)
 
         def change(masses: Array) -> Array:
-            padded = computed_once(jnp.pad(masses, halo))
-            moves = (-self.leaving, *self.arrivals.values()), (0, *self.arrivals)
-            terms = (
-                rate * padded[halo - shift :][:count] for rate, shift in zip(*moves, strict=True)
-            )
-            return functools.reduce(jnp.add, terms)
+            framed = _framed(masses, self.angles)
+            terms = (rate * _behind(framed, offset) for offset, rate in self.arrivals.items())
+            return sum(terms, -self.leaving * masses)
 
         return uniformise(change, self.leaving.max(), duration, masses, watched)
 
@@ -62,15 +55,9 @@ def build_stencil(
 ) -> Stencil:
     size, shape = len(axes), tuple(len(axis) for axis in axes)
     steps, nodes = spacings(axes), mesh(axes)
-
-    def intensity(x: Array) -> Array:
-        return dynamics.intensity_at(x, t, row) / (steps[:, None] * steps[None, :])
-
-    drifts = jax.vmap(lambda x: dynamics.drift_at(x, t, row) / steps, out_axes=1)(nodes)
-    if depends_on(intensity, nodes[0]):
-        noise = jax.vmap(intensity, out_axes=2)(nodes)
-    else:
-        noise = intensity(nodes[0])
+    drifts = dynamics.drifts(nodes.T, t, row) / steps[:, None]
+    noise = dynamics.intensities(nodes.T, t, row) / jnp.outer(steps, steps)[None]
+    noise = noise[0] if len(noise) == 1 else jnp.moveaxis(noise, 0, 2)
 
     unit, rates = np.eye(size, dtype=int), {}
     spare = [noise[k, k] for k in range(size)]
@@ -89,28 +76,26 @@ def build_stencil(
                 jnp.maximum(spare[k], jnp.abs(drifts[k])) + way * drifts[k]
             ) / 2
 
-    arrivals, leaving = {}, jnp.zeros_like(drifts[0])
-    for offset, rate in rates.items():
-        for shift, sources in _shifts(tuple(map(int, offset)), shape, dynamics.angles):
-            kept = jnp.where(sources, rate, 0)
-            arrivals[shift] = arrivals.get(shift, 0) + jnp.roll(kept, shift)
-            leaving += kept
-    return Stencil(arrivals, leaving, lax.stop_gradient(jnp.stack(own + added)), skewed)
+    arrivals, leaving = {}, jnp.zeros(shape, nodes.dtype)
+    inside = _framed(jnp.ones_like(leaving), dynamics.angles)
+    for jump, rate in rates.items():
+        offset, rate = tuple(map(int, jump)), rate.reshape(shape if rate.ndim else ())
+        arrivals[offset] = _behind(_framed(rate, dynamics.angles), offset) if rate.ndim else rate
+        leaving += rate * _behind(inside, tuple(-step for step in offset))
+    noises = lax.stop_gradient(jnp.stack(own + added))
+    return Stencil(arrivals, leaving, noises, skewed, dynamics.angles)
 
 
-def _shifts(
-    offset: Offset, shape: tuple[int, ...], angles: tuple[int, ...]
-) -> Iterator[tuple[int, Bool[Array, " n"]]]:
-    """Each shift that a jump makes on the flattened grid, and the nodes from which it does.
+def _framed(values: Array, angles: tuple[int, ...]) -> Array:
+    """The values with a node more at each end of each axis: zero, or the far end of an angle."""
+    wraps = [int(k in angles) for k in range(values.ndim)]
+    wrapped = jnp.pad(values, [(w, w) for w in wraps], "wrap") if angles else values
+    # Unlike padding, this is not fused into its readers, which it would stop from vectorising.
+    frame = jnp.zeros([n + 2 for n in values.shape], values.dtype)
+    return lax.dynamic_update_slice(frame, wrapped, [1 - w for w in wraps])
 
-    A jump out of the box wraps on an angle, and is dropped otherwise.
-    """
-    choices = [
-        (step, step - step * n) if k in angles and step else (step,)
-        for k, (step, n) in enumerate(zip(offset, shape, strict=True))
-    ]
-    for steps in itertools.product(*choices):
-        targets = (lax.broadcasted_iota(jnp.int32, shape, k) + step for k, step in enumerate(steps))
-        inside = [(target >= 0) & (target < n) for target, n in zip(targets, shape, strict=True)]
-        shift = sum(step * math.prod(shape[k + 1 :]) for k, step in enumerate(steps))
-        yield shift, functools.reduce(jnp.logical_and, inside).ravel()
+
+def _behind(framed: Array, offset: Offset) -> Array:
+    """For each node, the value at the node that reaches it by this offset."""
+    ends = zip(offset, framed.shape, strict=True)
+    return framed[tuple(slice(1 - step, n - 1 - step) for step, n in ends)]

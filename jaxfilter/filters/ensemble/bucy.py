@@ -3,7 +3,6 @@
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -13,10 +12,10 @@ from ...models import Model, Row
 from ...models.continuous import Span
 from ...numerics.linalg import (
     has_clear_pivots,
+    inner,
     invert_gram,
     matmul,
     small_cholesky,
-    wide_gram,
 )
 from ...numerics.pacing import integrate
 from ...numerics.random import normal
@@ -24,7 +23,7 @@ from ...numerics.status import Status, first_failure, flag
 from ...numerics.trees import as_count, as_float, describe
 from ..continuous import diffusion_of
 from ..flowing import pace_of
-from .steering import AbstractSteeredFilter, Forecast, Members, centred, row_means, unwrapped
+from .steering import AbstractSteeredFilter, Forecast, Members, centred, unwrapped
 
 
 class PerturbedForm(eqx.Module):
@@ -83,7 +82,7 @@ class EnsembleKalmanBucy(AbstractSteeredFilter):
         signals, deviations = forecast.signals, centred(members) / (self.n - 1)
         errors = forecast.innovation[:, None] + (-signals / 2 if noise is None else noise - signals)
         if len(members) * len(signals) <= self.n * (len(members) + len(signals)):
-            return matmul(matmul(deviations, signals.T), errors)
+            return matmul(inner(deviations, signals), errors)
         return matmul(deviations, matmul(signals.T, errors))
 
     def move(
@@ -102,14 +101,15 @@ class EnsembleKalmanBucy(AbstractSteeredFilter):
 
         def field(members: Array, s: Array) -> tuple[Array, Array]:
             t, deviations = start + s * length, centred(members)
-            drifts = jax.vmap(lambda x: dynamics.drift_at(x, t, row), 1, 1)(members)
-            noises = jax.vmap(lambda x: dynamics.intensity_at(x, t, row).ravel(), 1, 1)(members)
-            precision = invert_gram(small_cholesky(wide_gram(deviations) / (self.n - 1)))
-            growth = length * matmul(row_means(noises).reshape(precision.shape), precision)
-            return length * drifts + matmul(growth, deviations) / 2, jnp.trace(growth)
+            noise = dynamics.mean_intensity(members, jnp.full_like(members[0], 1 / self.n), t, row)
+            precision = invert_gram(small_cholesky(inner(deviations, deviations) / (self.n - 1)))
+            growth = length * matmul(noise, precision)
+            spreading = matmul(growth, deviations) / 2
+            return length * dynamics.drifts(members, t, row) + spreading, jnp.trace(growth)
 
         members = unwrapped(members, dynamics.angles)
-        cov = lax.stop_gradient(wide_gram(centred(members)))
+        deviations = lax.stop_gradient(centred(members))
+        cov = inner(deviations, deviations)
         flat = ~has_clear_pivots(small_cholesky(cov), cov) & jnp.isfinite(cov).all()
         members, status = integrate(field, members, *pace)
         return members, first_failure(flag(flat, Status.DEGENERATE), status)

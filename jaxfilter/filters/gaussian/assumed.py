@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from ...distributions import Gaussian
 from ...models import Model, Row
 from ...models.continuous import AbstractDiffusion, Span
-from ...numerics.linalg import clipped_root, diagonal, matmul, matvec, whitening
+from ...numerics.linalg import clipped_root, diagonal, inner, matmul, matvec, whitening
 from ...numerics.loops import any_in_batch
 from ...numerics.quadrature import gauss_hermite
 from ...numerics.status import Status, first_failure, flag
@@ -73,7 +73,7 @@ class AssumedDensityFilter(AbstractMomentFilter):
             log_likelihoods = now.model.observation.log_likelihoods(points.T, now.row)
             term = jnp.sum(weights * log_likelihoods)
             tilts = weights * (log_likelihoods - term)
-            push, squeeze = matvec(white, tilts), matmul(white * tilts[None, :], white.T)
+            push, squeeze = matvec(white, tilts), inner(white * tilts[None, :], white)
             shift, matrix = shift + matvec(root, push), matrix + matmul(root, squeeze) / 2
             rate = jnp.sqrt(jnp.sum(lax.stop_gradient(squeeze**2 + push[None, :] ** 2 / 16)))
         return Slope(Closure(shift, matmul(matrix, whitening(root)), noise), term, rate)
@@ -91,10 +91,8 @@ class AssumedDensityFilter(AbstractMomentFilter):
         return gaussian(law.mean + matvec(gain, innovation), cov), info
 
     def _nodes(self, law: Gaussian) -> _Nodes:
-        rule, root = (
-            gauss_hermite(law.size, self.order or _ORDERS.get(law.size)),
-            clipped_root(law.cov),
-        )
+        rule = gauss_hermite(law.size, self.order or _ORDERS.get(law.size))
+        root = clipped_root(law.cov)
         white, weights = (jnp.asarray(part.T, law.mean.dtype) for part in rule)
         return _Nodes(root, white, law.mean[:, None] + matmul(root, white), weights)
 
@@ -105,12 +103,9 @@ def _motion(dynamics: AbstractDiffusion, law: Gaussian, nodes: _Nodes, now: Mome
     def drift(x: Array) -> Array:
         return dynamics.drift_at(x, now.t, now.row)
 
-    def noise(x: Array) -> Array:
-        return dynamics.intensity_at(x, now.t, now.row).ravel()
-
-    drifts, weights = jax.vmap(drift, 1, 1)(nodes.points), nodes.weights
+    drifts, weights = dynamics.drifts(nodes.points, now.t, now.row), nodes.weights
     mean = matvec(drifts, weights)
-    slopes = matmul(drifts - mean[:, None], (nodes.white * weights[None, :]).T)
+    slopes = inner(drifts - mean[:, None], nodes.white * weights[None, :])
     # The nodes cannot feel the drift's slope along a component that is known.
     known = diagonal(nodes.root) == 0
     slopes = lax.cond(
@@ -118,6 +113,4 @@ def _motion(dynamics: AbstractDiffusion, law: Gaussian, nodes: _Nodes, now: Mome
         lambda: jnp.where(known[None, :], jax.jacfwd(drift)(law.mean), slopes),
         lambda: slopes,
     )
-    return Closure(
-        mean, slopes, matvec(jax.vmap(noise, 1, 1)(nodes.points), weights).reshape(slopes.shape)
-    )
+    return Closure(mean, slopes, dynamics.mean_intensity(nodes.points, weights, now.t, now.row))

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from ...distributions import Gaussian
 from ...models import LinearSDE, Model, Row
 from ...models.continuous import Span
-from ...models.resolution import count_spans
+from ...models.resolution import count_spans, varies_within
 from ...numerics.angles import wrap
 from ...numerics.kernels import Kernel, gaussian_kernel
 from ...numerics.linalg import matmul
@@ -25,7 +25,6 @@ from ..continuous import (
     reusing,
     usual_row,
     varies_by_row,
-    varies_within,
     with_plan,
 )
 from . import family

@@ -19,11 +19,12 @@ from ...models import Model, Row
 from ...models.continuous import AbstractDiffusion
 from ...models.generators import diffusion_carre_du_champ, diffusion_generator
 from ...models.observations import is_linear
+from ...models.resolution import varies_within
 from ...numerics.derivatives import depends_on
 from ...numerics.linalg import diagonal, epsilon, matvec, safe_sqrt, short_sum
 from ...numerics.status import Status, first_failure, flag
 from ..base import Info
-from ..continuous import diffusion_of, known_prior, varies_within
+from ..continuous import diffusion_of, known_prior
 from .linearised import gaussian, observe
 
 Law = Gaussian | TiltedGaussian

@@ -98,9 +98,10 @@ class Cloud(eqx.Module):
             inherited = tangent_only(self.log_weights[ancestors])
             if not isinstance(tilts, int):
                 inherited += lax.stop_gradient(tilts)[ancestors]
+            points = self.points[ancestors]
             return self.but(
-                points=self.points[ancestors],
-                log_weights=jnp.where(due, level + inherited, self.log_weights),
+                points=computed_once(points) if self.states is None else points,
+                log_weights=computed_once(jnp.where(due, level + inherited, self.log_weights)),
                 ess=jnp.where(due, n, self.ess),
                 status=first_failure(self.status, status),
                 lineage=take(self.lineage, ancestors),

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +15,15 @@ from jax import lax
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Float
 
-from ...numerics.bases import polynomials
+from ...numerics.bases import hermite_products, powers_up_to
 from ...numerics.linalg import (
     epsilon,
+    inner,
     invert_gram,
     matmul,
     matvec,
     safe_sqrt,
+    sandwich,
     short_sum,
     small_cholesky,
 )
@@ -75,7 +78,7 @@ class ConstantGain(AbstractGain):
         deviations = centred(members) / (members.shape[1] - 1)
 
         def solve(values: Array, at: Array | None) -> Array:
-            gain = matmul(values, deviations.T)
+            gain = inner(values, deviations)
             return jnp.broadcast_to(gain[..., None], (len(values), *members.shape))
 
         return solve
@@ -106,28 +109,41 @@ class GalerkinGain(AbstractGain):
             )
         centre, scale, standardise = _standardiser(members)
 
-        def functions(z: Members) -> Float[Array, "b n"]:
-            if self.basis is not None:
-                values = jax.vmap(self.basis, 1, -1)(centre[:, None] + scale[:, None] * z)
-                return jnp.asarray(values).reshape(-1, count).astype(z.dtype)
-            damped = z * lax.rsqrt(jnp.sqrt(jnp.sqrt(1 + (z / _POLYNOMIAL_REACH) ** 8)))
-            return jnp.concatenate([z, polynomials(damped, self.degree)[size:]])
+        powers = powers_up_to(size, self.degree if self.basis is None else 1)
 
-        def slopes_at(points: Members) -> list[Float[Array, "b n"]]:
-            _, along = jax.linearize(functions, standardise(points))
-            axes = np.eye(size, dtype=points.dtype)
-            return [along(jnp.broadcast_to(axis[:, None], points.shape)) for axis in axes]
+        def functions(z: list[Array]) -> list[Array]:
+            if self.basis is None:
+                return z + hermite_products([_levelled(each) for each in z], powers[size:])
+            values = jax.vmap(self.basis, 1, -1)(centre[:, None] + scale[:, None] * jnp.stack(z))
+            return list(jnp.asarray(values).reshape(-1, count).astype(members.dtype))
 
-        basis, slopes = functions(standardise(members)), slopes_at(members)
-        gram = functools.reduce(jnp.add, (matmul(slope, slope.T) for slope in slopes))
+        basis = jnp.stack(functions(list(standardise(members))))
+        # Each axis holds the slopes of just the functions that vary along it.
+        varying = (powers > 0).T if self.basis is None else np.ones((size, len(basis)), bool)
+        picks = [jnp.asarray(np.eye(len(basis))[:, kept], basis.dtype) for kept in varying]
+
+        def slopes_at(points: Members) -> list[Float[Array, "..."]]:
+            z = list(standardise(points))
+
+            def along(k: int) -> Array:
+                _, slopes = jax.jvp(
+                    lambda own: functions([*z[:k], own, *z[k + 1 :]]), [z[k]], [jnp.ones_like(z[k])]
+                )
+                return jnp.stack(list(itertools.compress(slopes, varying[k])))
+
+            return [along(k) for k in range(size)]
+
+        slopes = slopes_at(members)
+        grams = (sandwich(p, inner(slope, slope)) for p, slope in zip(picks, slopes, strict=True))
+        gram = functools.reduce(jnp.add, grams)
         energy = jnp.diagonal(gram)
         ridge = jnp.where(energy == 0, 1, 64 * epsilon(gram) * energy)
         inverse = invert_gram(small_cholesky(gram + jnp.diag(ridge))) * (count / (count - 1))
 
         def solve(values: Array, at: Array | None) -> Array:
-            weights = matmul(matmul(values, basis.T), inverse)
-            parts = slopes if at is None else slopes_at(at)
-            return jnp.stack([matmul(weights * scale[k], part) for k, part in enumerate(parts)], 1)
+            weights = matmul(inner(values, basis), inverse)
+            parts = zip(scale, picks, slopes if at is None else slopes_at(at), strict=True)
+            return jnp.stack([matmul(s * matmul(weights, p), part) for s, p, part in parts], 1)
 
         return solve
 
@@ -199,7 +215,7 @@ class DiffusionMapGain(AbstractGain):
             r = jax.vmap(potential)(values)
             products = (r[:, None] * own[None]).reshape(-1, count)
             stacked = jnp.vstack([jnp.ones_like(r[:1]), own, r, products]) * damping[None, :]
-            sums = matmul(rows, stacked.T).T
+            sums = inner(stacked, rows)
             _, x, r, both = jnp.split(sums / sums[:1], [1, 1 + size, 1 + size + len(r)])
             spread = both.reshape(len(r), size, count) - r[:, None] * x[None]
             gradients, fallback = spread * widths[None, :, None] / 2, ConstantGain().solver(members)
@@ -207,6 +223,10 @@ class DiffusionMapGain(AbstractGain):
             return trust * gradients + (1 - trust) * fallback(values, None)
 
         return solve
+
+
+def _levelled(z: Array) -> Array:
+    return z * jnp.sqrt(jnp.sqrt(jnp.sqrt(1 / (1 + (z / _POLYNOMIAL_REACH) ** 8))))
 
 
 def _standardiser(members: Members) -> tuple[Array, Array, Callable[[Array], Array]]:

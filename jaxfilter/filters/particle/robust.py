@@ -25,6 +25,7 @@ from ...models.continuous import AbstractDiffusion, Span
 from ...models.generators import diffusion_carre_du_champ, diffusion_generator
 from ...models.observations import Misfit
 from ...numerics.angles import wrap
+from ...numerics.derivatives import is_smooth
 from ...numerics.fusion import computed_once
 from ...numerics.integrators import heun
 from ...numerics.linalg import matvec, safe_sqrt, short_sum
@@ -111,7 +112,11 @@ class AbstractRobustFilter(AbstractParticleSystem):
         move_key: PRNGKeyArray,
     ) -> tuple[Cloud, Float[Array, " n"]]:
         dynamics, observation = model.dynamics, model.observation
-        if not (isinstance(dynamics, AbstractDiffusion) and isinstance(observation, Increments)):
+        if not (
+            isinstance(dynamics, AbstractDiffusion)
+            and isinstance(observation, Increments)
+            and _has_derivatives(observation, cloud.points[0], row)
+        ):
             return AbstractParticleSystem.cross(self, model, cloud, row, span, select_key, move_key)
         path, age = cloud.memory or Window(jnp.zeros_like(row.y), jnp.zeros_like(row.dt))
         first = _Gauge(
@@ -135,8 +140,8 @@ class AbstractRobustFilter(AbstractParticleSystem):
 
         def field(points: Array, share: Array) -> Array:
             gauge = first._replace(path=first.path + share * rise)
-            drifts = jax.vmap(gauge.drift, (1, None), 1)(points, span.start + share * span.length)
-            return span.length * drifts
+            t = span.start + share * span.length
+            return span.length * jax.vmap(gauge.drift, (1, None), 1)(computed_once(points), t)
 
         kicks = safe_sqrt(span.length) * dynamics.kicks(move_key, start, span.start, row)
         end = computed_once(heun(field, start, jnp.zeros_like(age), jnp.ones_like(age), kicks))
@@ -162,12 +167,18 @@ class AbstractRobustFilter(AbstractParticleSystem):
         return ~(tilts.var() <= _WIDEST_TILT)
 
 
+def _has_derivatives(observation: Increments, x: Array, row: Row) -> bool:
+    """At a kink in x or a jump in t, V would need a delta function that autodiff cannot give."""
+    joined = jnp.append(x, row.dt)
+    return is_smooth(lambda z: observation.expected(z[:-1], row.at(z[-1])), joined)
+
+
 class RobustParticleFilter(AbstractRobustFilter):
     """The particle form of the robust filter (Clark 1978; Clark and Crisan 2005).
 
     Integration by parts removes dZ from the weights, so the estimate is a continuous function of
-    the observed path. It differentiates h twice. On any model but a diffusion seen through
-    `Increments` there is nothing to remove, and it is `BranchingFilter`.
+    the observed path. It differentiates h twice. Where h may have a kink, and on any model but a
+    diffusion seen through `Increments`, it is `BranchingFilter`.
 
     Args:
         n: The number of particles.
