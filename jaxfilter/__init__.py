@@ -4,7 +4,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import control, datasets, metrics, zoo
-from .distributions import Categorical, Gaussian, GridDensity, LogCosh, Particles, TiltedGaussian
+from .distributions import (
+    Categorical,
+    Gaussian,
+    GridDensity,
+    LogCosh,
+    Particles,
+    TiltedGaussian,
+    Trajectories,
+)
 from .filters import (
     AbstractFilter,
     AbstractGain,
@@ -23,15 +31,21 @@ from .filters import (
     Info,
     Kalman,
     KalmanBucy,
+    Liouville,
     MoranFilter,
     ParticleFilter,
     PerturbedForm,
     ProjectionFilter,
+    ProximalCloud,
+    ProximalGaussian,
+    ProximalGrid,
+    ProximalWonham,
     RobustParticleFilter,
     SpectralFilter,
     SquareRootForm,
     TransportForm,
     Wonham,
+    proximal,
 )
 from .inference import (
     Genealogy,
@@ -42,6 +56,7 @@ from .inference import (
     filter,
     genealogy,
     log_likelihood_ratio,
+    propagate,
     simulate,
 )
 from .models import (
@@ -75,6 +90,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "SDE",
     "AbstractFilter",
     "AbstractGain",
     "AssumedDensityFilter",
@@ -103,6 +119,7 @@ __all__ = [
     "LinearDynamics",
     "LinearObservation",
     "LinearSDE",
+    "Liouville",
     "LogCosh",
     "MarkovChain",
     "Model",
@@ -113,10 +130,13 @@ __all__ = [
     "Particles",
     "PerturbedForm",
     "ProjectionFilter",
+    "ProximalCloud",
+    "ProximalGaussian",
+    "ProximalGrid",
+    "ProximalWonham",
     "Result",
     "RobustParticleFilter",
     "Row",
-    "SDE",
     "SampledDynamics",
     "Save",
     "SpectralFilter",
@@ -124,6 +144,7 @@ __all__ = [
     "State",
     "Status",
     "TiltedGaussian",
+    "Trajectories",
     "TransportForm",
     "Wonham",
     "carre_du_champ",
@@ -139,6 +160,8 @@ __all__ = [
     "log_likelihood_ratio",
     "metrics",
     "plot",
+    "propagate",
+    "proximal",
     "resampling",
     "simulate",
     "summarize",

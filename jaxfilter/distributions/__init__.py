@@ -4,7 +4,7 @@ from .base import AbstractDistribution, Draw
 from .gaussian import Gaussian
 from .grid import GridDensity
 from .tilted import LogCosh, TiltedGaussian
-from .weighted import Categorical, Particles
+from .weighted import Categorical, Particles, Trajectories
 
 __all__ = [
     "AbstractDistribution",
@@ -15,4 +15,5 @@ __all__ = [
     "LogCosh",
     "Particles",
     "TiltedGaussian",
+    "Trajectories",
 ]

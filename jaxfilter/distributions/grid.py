@@ -70,7 +70,7 @@ class GridDensity(AbstractWeighted):
     def from_masses(
         cls, axes: tuple[Array, ...], masses: Array, angles: tuple[int, ...] = ()
     ) -> "GridDensity":
-        return cls(axes, masses / cls(axes, masses, angles=angles)._volumes(), angles=angles)
+        return cls(axes, masses / cls(axes, masses, angles=angles).volumes, angles=angles)
 
     @property
     def size(self) -> int:
@@ -78,7 +78,7 @@ class GridDensity(AbstractWeighted):
 
     @property
     def weights(self) -> Float[Array, "*batch n"]:
-        masses = (self.density * self._volumes()).reshape(*self.axes[0].shape[:-1], -1)
+        masses = (self.density * self.volumes).reshape(*self.axes[0].shape[:-1], -1)
         return masses / masses.sum(-1, keepdims=True)
 
     def marginal(self, component: int) -> "GridDensity":
@@ -86,7 +86,7 @@ class GridDensity(AbstractWeighted):
         if not -self.size <= component < self.size:
             raise ValueError(f"`component` must be below {self.size}; got {component}.")
         component %= self.size
-        masses = marginal(self.density * self._volumes(), component, self.size)
+        masses = marginal(self.density * self.volumes, component, self.size)
         density = masses / masses.sum(-1, keepdims=True) / jnp.diff(self._edges(component))
         line = GridDensity(
             [0, 1], [0, 0], angles=[0] * (component in self.angles), signed=self.signed
@@ -117,7 +117,7 @@ class GridDensity(AbstractWeighted):
         with jax.numpy_dtype_promotion("standard"):
             height = map_coordinates(density, places, order=1, mode="nearest")
         positive = inside & ~(height <= 0)
-        total = jnp.sum(self.density * self._volumes())
+        total = jnp.sum(self.density * self.volumes)
         return jnp.where(positive, jnp.log(jnp.where(positive, height, total) / total), -jnp.inf)
 
     def draw(self, key: PRNGKeyArray, n: int) -> Draw:
@@ -141,7 +141,13 @@ class GridDensity(AbstractWeighted):
     def _vectors(self) -> Float[Array, "*batch n d"]:
         return mesh(self.axes)
 
-    def _volumes(self) -> Float[Array, "..."]:
+    def with_weights(self, weights: Float[Array, " n"]) -> "GridDensity":
+        density = weights.reshape(self.density.shape) / self.volumes
+        return GridDensity(self.axes, density, angles=self.angles, signed=self.signed)
+
+    @property
+    def volumes(self) -> Float[Array, "..."]:
+        """The size of each node's cell."""
         widths = (_along(jnp.diff(self._edges(k)), k, self.size) for k in range(self.size))
         return functools.reduce(jnp.multiply, widths)
 

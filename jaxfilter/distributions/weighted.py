@@ -41,8 +41,14 @@ class AbstractWeighted(AbstractDistribution):
     def size(self) -> int:
         return self._vectors.shape[-1]
 
-    def _states(self) -> Array:
+    @property
+    def nodes(self) -> Array:
+        """The state at each point."""
         return self._vectors
+
+    @abc.abstractmethod
+    def with_weights(self, weights: Float[Array, " n"]) -> "AbstractWeighted":
+        """The law with these probabilities on the same points."""
 
     def _average(self, values: Float[Array, "*batch n d"]) -> Float[Array, "*batch d"]:
         return weighted_sum(self.weights, values)
@@ -85,7 +91,7 @@ class AbstractWeighted(AbstractDistribution):
                 values = jnp.where(usable | jnp.isfinite(values), values, 0).astype(weights.dtype)
                 return jnp.tensordot(weights, values, 1, precision="highest")
 
-            return jax.tree.map(average, jax.vmap(f)(law._states()))
+            return jax.tree.map(average, jax.vmap(f)(law.nodes))
 
         return self._over_stack(expect_one, self.weights.ndim - 1)
 
@@ -99,7 +105,7 @@ class AbstractWeighted(AbstractDistribution):
         return self._pick(place_key, systematic(key, jnp.log(lax.stop_gradient(self.weights)), n))
 
     def _pick(self, key: PRNGKeyArray, indices: Int[Array, " n"]) -> Draw:
-        return Draw(self._states()[indices], tangent_only(jnp.log(self.weights[indices])))
+        return Draw(self.nodes[indices], tangent_only(jnp.log(self.weights[indices])))
 
     def status(self) -> Int[Array, ""]:
         return flag(~are_probabilities(self.weights), Status.INVALID_PROBABILITIES)
@@ -146,6 +152,11 @@ class Particles(AbstractWeighted):
     def _vectors(self) -> Float[Array, "*batch n d"]:
         return self.points
 
+    def with_weights(self, weights: Float[Array, " n"]) -> "Particles":
+        nil = weights == 0
+        logs = jnp.where(nil, -jnp.inf, jnp.log(jnp.where(nil, 1, weights)))
+        return Particles(self.points, logs, angles=self.angles)
+
     def _correction(self) -> float:
         n = self.points.shape[-2]
         return n / (n - 1) if self.log_weights is None and n > 1 else 1.0
@@ -171,8 +182,41 @@ class Categorical(AbstractWeighted):
 
     @property
     def _vectors(self) -> Float[Array, "*batch k 1"]:
-        indices = self._states().astype(self.probs.dtype)
+        indices = self.nodes.astype(self.probs.dtype)
         return jnp.broadcast_to(indices, self.probs.shape)[..., None]
 
-    def _states(self) -> Int[Array, " k"]:
+    @property
+    def nodes(self) -> Int[Array, " k"]:
         return jnp.arange(self.probs.shape[-1], dtype=jnp.int32)
+
+    def with_weights(self, weights: Float[Array, " n"]) -> "Categorical":
+        return Categorical(weights)
+
+
+class Trajectories(AbstractWeighted):
+    """Points that a flow has carried, each with the `log_density` of the law there.
+
+    Moments use the `masses` that the points started with. A density is not a weight.
+    """
+
+    points: Float[Array, "*batch n d"]
+    masses: Float[Array, "*batch n"]
+    log_density: Float[Array, "*batch n"]
+    angles: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(
+        self, points: Array, masses: Array, log_density: Array, angles: tuple[int, ...] = ()
+    ) -> None:
+        self.points, self.masses, self.log_density = points, masses, log_density
+        self.angles = angles
+
+    @property
+    def weights(self) -> Float[Array, "*batch n"]:
+        return self.masses
+
+    @property
+    def _vectors(self) -> Float[Array, "*batch n d"]:
+        return self.points
+
+    def with_weights(self, weights: Float[Array, " n"]) -> Particles:
+        return Particles(self.points, angles=self.angles).with_weights(weights)

@@ -8,6 +8,7 @@ from typing import Any
 import optax
 
 from .. import control, filters, zoo
+from ..filters import proximal
 from ..filters.ensemble.bucy import Form
 from ..models import Model
 from ..numerics import resampling
@@ -23,6 +24,8 @@ _KINDS: dict[str, tuple[Any, Any]] = {
     "gradient": (control, control.AbstractGradient),
     "gain": (filters, filters.AbstractGain),
     "form": (filters, Form),
+    "metric": (proximal, proximal.AbstractMetric),
+    "transport": (proximal, proximal.Entropic),
     "resampling": (resampling, Callable | AbstractPopulation),
     "optimizer": (optax, optax.GradientTransformation),
 }
@@ -31,6 +34,10 @@ _PARTS: dict[Any, list[str]] = {
     control.PolicyGradient: ["gradient", "optimizer"],
     filters.FeedbackParticleFilter: ["gain"],
     filters.EnsembleKalmanBucy: ["form"],
+    filters.ProximalGaussian: ["metric"],
+    filters.ProximalGrid: ["metric", "transport"],
+    filters.ProximalCloud: ["metric", "transport"],
+    filters.ProximalWonham: ["metric"],
     filters.ParticleFilter: ["resampling"],
     filters.BranchingFilter: ["resampling"],
     filters.RobustParticleFilter: ["resampling"],

@@ -41,6 +41,12 @@ class Simulate(_Section):
     burn_in: int = Field(default=0, ge=0)
 
 
+class Propagate(_Section):
+    length: int = Field(ge=1)
+    step: float | None = Field(default=None, gt=0)
+    labels: list[str] = []
+
+
 class Sweep(_Section):
     repeats: int = Field(default=1, ge=1)
     model: dict[str, list[Any]] = {}
@@ -73,6 +79,7 @@ class Config(_Section):
     problem: Named | None = None
     data: Data | None = None
     simulate: Simulate | None = None
+    propagate: Propagate | None = None
     sweep: Sweep | None = None
     rollout: Rollout | None = None
     comparison: Comparison | None = None
@@ -81,10 +88,15 @@ class Config(_Section):
     def _check_sections(self) -> "Config":
         data, simulate, sweep = self.data, self.simulate, self.sweep or Sweep()
         comparison = self.comparison or Comparison()
+        sources = sum(part is not None for part in (data, simulate, self.propagate))
         for broken, rule in [
             ((self.method is None) == (self.methods is None), "give one of [method] and [methods]"),
             ((self.model is None) == (self.problem is None), "give one of [model] and [problem]"),
-            (self.model and (data is None) == (simulate is None), "give [data] or [simulate]"),
+            (self.model and sources != 1, "give [data] or [simulate], or else [propagate]"),
+            (
+                self.propagate and (self.problem or self.methods or self.sweep),
+                "[propagate] takes one [model] and one [method], and no [sweep]",
+            ),
             (
                 self.problem and (data or simulate or sweep.model),
                 "a [problem] has no data or model",

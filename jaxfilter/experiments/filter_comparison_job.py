@@ -1,5 +1,7 @@
 """The experiment that compares several filters on one series."""
 
+import inspect
+
 import numpy as np
 import xarray as xr
 
@@ -7,7 +9,7 @@ from .. import plot
 from ..filters import AbstractFilter
 from ..inference import Save, filter
 from ..numerics.status import Status
-from .builders import build
+from .builders import build, find
 from .config import Config, Named
 from .filter_comparisons import compare_filters
 from .jobs import Outcome, SeriesJob
@@ -37,6 +39,8 @@ class FilterComparisonJob(SeriesJob):
         )
         arrays = self._series(filter(reference, model, ys, **given))
         figures = {"comparison": plot.accuracy(table)}
+        if table.sizes["setting"] > 2:
+            figures["convergence"] = plot.accuracy(table, against="n")
         if model.states is None:
             every = -(-len(ys) // _PICTURE_COLUMNS)
             result = filter(reference, model, ys, **given, save=Save(beliefs=True, every=every))
@@ -52,9 +56,13 @@ def _ladder(section: Named) -> list[AbstractFilter]:
     arguments = dict(section.arguments)
     if (sizes := arguments.pop("sizes", None)) is None:
         return [build(section, "filter")]
-    if not (isinstance(sizes, list) and sizes) or "n" in arguments:
-        raise ValueError(f"`sizes` of {section.name} must be a list of values, in place of `n`.")
-    return [build(Named(name=section.name, **arguments), "filter", {"n": n}) for n in sizes]
+    takes = inspect.signature(find(section, "filter")).parameters
+    name = "substeps" if "substeps" in takes and "n" not in takes else "n"
+    if not (isinstance(sizes, list) and sizes) or name in arguments:
+        raise ValueError(
+            f"`sizes` of {section.name} must be a list of values, in place of `{name}`."
+        )
+    return [build(Named(name=section.name, **arguments), "filter", {name: n}) for n in sizes]
 
 
 def _describe(table: xr.Dataset) -> str:

@@ -41,7 +41,8 @@ def compare_filters(
         of the reference's standard deviation; `var_error`, the RMS relative error of the variances;
         `log_likelihood_error`; `seconds` for one call, without compilation; and `status`. The
         errors of a failed run are NaN, and a setting that a label lacks has status -1. `n` holds
-        each setting's members or nodes per axis, if it was given any.
+        each setting's members or nodes per axis, if it was given any; or its `substeps`, for a
+        method that has neither.
     """
     if not isinstance(methods, Mapping) or not methods:
         raise TypeError("`methods` must be a dict from labels to filters, or to lists of them.")
@@ -55,7 +56,7 @@ def compare_filters(
     statuses = np.full(shape, -1)
     runs = [(i, j, m) for i, ladder in enumerate(ladders) for j, m in enumerate(ladder)]
     for i, j, method in tqdm(runs, unit="filter", disable=not progress):
-        sizes[i, j] = np.max(getattr(method, "n", None) or np.nan)
+        sizes[i, j] = np.max(getattr(method, "n", getattr(method, "substeps", None)) or np.nan)
         jax.block_until_ready(filter(method, model, **data, key=keys[0], throw=False))
         for k, run_key in enumerate(keys):
             start = time.perf_counter()

@@ -37,7 +37,13 @@ class SeriesJob:
         self.config, self.key = config, jax.random.key(config.seed)
         self.makers = [find(config.model, "model"), *(find(m, "filter") for m in methods)]
         self.model: Model = build(config.model, "model")
-        if config.data is None:
+        if config.propagate is not None:
+            plan = config.propagate
+            ts = (
+                None if plan.step is None else (config.t0 or 0) + plan.step * np.arange(plan.length)
+            )
+            self.truth, self.data = None, Observations(np.empty((plan.length, 0)), ts)
+        elif config.data is None:
             self.truth, self.data = self._simulate(self.model, self.key)
         else:
             self.truth, self.data = None, read_table(config.data, not self.model.uses_gaps)

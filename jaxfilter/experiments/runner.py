@@ -15,13 +15,16 @@ from .config import Config, Sweep
 from .control_jobs import ComparisonJob, ControlJob
 from .filter_comparison_job import FilterComparisonJob
 from .jobs import FilterJob
+from .propagation_job import PropagationJob
 from .summaries import summarize
 from .sweeps import sweep
 
 
 def run_experiment(config: Config, name: str, out: Path | None, overwrite: bool) -> None:
     """Run it once and then as a sweep, print the tables, and write the results and figures."""
-    if config.model:
+    if config.propagate:
+        job = PropagationJob(config)
+    elif config.model:
         job = (FilterComparisonJob if config.methods else FilterJob)(config)
     else:
         job = (ComparisonJob if config.methods else ControlJob)(config)

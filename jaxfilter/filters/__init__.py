@@ -19,10 +19,12 @@ from .particle import (
     DiffusionMapGain,
     FeedbackParticleFilter,
     GalerkinGain,
+    Liouville,
     MoranFilter,
     ParticleFilter,
     RobustParticleFilter,
 )
+from .proximal import ProximalCloud, ProximalGaussian, ProximalGrid, ProximalWonham
 
 __all__ = [
     "AbstractFilter",
@@ -42,10 +44,15 @@ __all__ = [
     "Info",
     "Kalman",
     "KalmanBucy",
+    "Liouville",
     "MoranFilter",
     "ParticleFilter",
     "PerturbedForm",
     "ProjectionFilter",
+    "ProximalCloud",
+    "ProximalGaussian",
+    "ProximalGrid",
+    "ProximalWonham",
     "RobustParticleFilter",
     "SpectralFilter",
     "SquareRootForm",

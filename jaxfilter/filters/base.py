@@ -15,6 +15,8 @@ from ..numerics.status import Status, first_failure
 from ..numerics.trees import compiled
 
 Key = PRNGKeyArray | None
+# Evaluates `fn(method, model, rows)` before the call is compiled, or gives None if it is traced.
+Survey = Callable[[Callable[..., Array]], Any]
 Recorder = Callable[[Any], Any]
 
 
@@ -91,6 +93,10 @@ class AbstractFilter(eqx.Module):
     def prepare(self, model: Model) -> Model:
         """Work done once per call. The other methods receive what it returns."""
         return model
+
+    def sized(self, survey: Survey, carry: Any) -> "AbstractFilter":
+        """The method, with any sizes that follow from the values of the model and the times."""
+        return self
 
     def for_rows(self, model: Model, rows: Row, carry: Any) -> "AbstractFilter":
         """The method, holding what a call's rows can share. `carry` is None unless resuming."""

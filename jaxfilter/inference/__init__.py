@@ -3,6 +3,7 @@
 from .feynman_kac import feynman_kac
 from .filtering import filter
 from .genealogy import Genealogy, genealogy
+from .propagation import propagate
 from .ratio import log_likelihood_ratio
 from .results import Result, Save, State
 from .simulation import simulate
@@ -16,5 +17,6 @@ __all__ = [
     "filter",
     "genealogy",
     "log_likelihood_ratio",
+    "propagate",
     "simulate",
 ]

@@ -1,11 +1,14 @@
 """The driver, which owns time, keys, saving, status and progress for every method."""
 
+from functools import partial
 from typing import Any
 
 import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from ..filters import AbstractFilter, Info
@@ -67,6 +70,7 @@ def filter(
         if not isinstance(value, kind):
             raise TypeError(f"`{name}` must be {example}; got {describe(value)}.")
     model, data = read_data(model, ys, ts, t0, inputs, state and state.time)
+    method = method.sized(partial(_survey, method, model, data), state and state.carry)
     arguments = method, model, data, save, key if state is None else None, state
     # Inside `jit` even constant arguments give traced results.
     if progress and not is_traced((arguments, jnp.zeros(()))):
@@ -76,6 +80,23 @@ def filter(
     if throw:
         raise_if_failed(result.status, result.failed_at)
     return result
+
+
+def _survey(method: AbstractFilter, model: Model, data: Data, fn: Any) -> np.ndarray | None:
+    # Under `grad` alone, the values are still known.
+    arguments = jax.tree.map(
+        lambda leaf: lax.stop_gradient(leaf) if is_traced(leaf) else leaf, (method, model, data)
+    )
+    if is_traced((arguments, jnp.zeros(()))):
+        return None
+    return np.asarray(_evaluate(fn, *arguments))
+
+
+@compiled
+def _evaluate(fn: Any, method: AbstractFilter, model: Model, data: Data) -> Array:
+    model, rows, *_ = build_rows(model, data)
+    method = cast(method, rows.y.dtype)
+    return fn(method, method.prepare(model), rows)
 
 
 class _Job(eqx.Module):

@@ -35,7 +35,7 @@ def hermite_functions(count: int, z: np.ndarray) -> np.ndarray:
     return np.stack([values[1:-1], slopes, (z**2 - 2 * k - 1) * values[1:-1]])
 
 
-def contract(array: Array, tables: Sequence[np.ndarray]) -> Array:
+def contract(array: Array, tables: Sequence[Any]) -> Array:
     """Sum each of the last axes of `array` against the first axis of its table."""
     for axis, table in reversed(list(enumerate(tables, array.ndim - len(tables)))):
         before, after = array.shape[:axis], array.shape[axis + 1 :]

@@ -38,6 +38,14 @@ def factorise(matrix: Matrix) -> Matrix:
     return with_rule(_factorise, tangent, matrix)
 
 
+def diagonalise(matrix: Matrix) -> tuple[Float[Array, " n"], Matrix]:
+    """The eigenvalues and eigenvectors of a symmetric matrix. Not for differentiation."""
+    if len(matrix) == 1:
+        return matrix[0], jnp.ones_like(matrix)
+    vectors = _eigenvectors(matrix)
+    return jnp.sum(vectors * _product(matrix, vectors), axis=0), vectors
+
+
 def lower_half(a: Matrix) -> Matrix:
     """The lower-triangular H with H + Hᵀ = a, for a symmetric matrix."""
     return (jnp.tri(len(a), dtype=a.dtype) - jnp.eye(len(a), dtype=a.dtype) / 2) * a
@@ -71,6 +79,7 @@ def _solve_for_identity(lower: Array) -> Array:
     return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
 
 
+_eigenvectors = _in_pieces(lambda stack: jnp.linalg.eigh(stack)[1])
 _invert = _in_pieces(jnp.linalg.inv)
 _invert_triangle = _in_pieces(_solve_for_identity)
 _factorise = _in_pieces(jnp.linalg.cholesky)

@@ -83,8 +83,8 @@ def repeat_while(
     start: Carry,
 ) -> Carry:
     """A while loop that reverse mode can pass. `proceed(index, carry)` must fail by `bound`."""
-    test, test_values = _without_closure(proceed, jnp.int32(0), start)
-    step, step_values = _without_closure(body, jnp.int32(0), start)
+    test, test_values = without_closure(proceed, jnp.int32(0), start)
+    step, step_values = without_closure(body, jnp.int32(0), start)
 
     def running(loop: Callable[..., Carry]) -> Callable[..., Carry]:
         return lambda a, b, start: loop(partial(test, a), partial(step, b), bound, start)
@@ -93,7 +93,7 @@ def repeat_while(
     return unless_differentiated(running(_plain_loop), running(_nested_scans), *arguments)
 
 
-def _without_closure(fn: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], Any]:
+def without_closure(fn: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], Any]:
     """`fn` with the arrays that it closes over as a first argument, and those arrays."""
     traced, outputs = jax.make_jaxpr(fn, return_shape=True)(*examples)
     program, structure = traced.jaxpr, jax.tree.structure(outputs)

@@ -1,5 +1,7 @@
 """Rules for expectations under a law that has been brought to mean 0 and covariance I."""
 
+import functools
+import statistics
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -32,6 +34,25 @@ def gauss_hermite(size: int, order: int | None) -> tuple[np.ndarray, np.ndarray]
     half = np.vstack([axes, axes[i] + axes[j], axes[i] - axes[j]])
     weights = np.r_[np.full(size, (4 - size) / 18), np.full(2 * len(i), 1 / 36)]
     return np.vstack([np.zeros(size), half, -half]), np.r_[1 - 2 * weights.sum(), weights, weights]
+
+
+def positive_rule(size: int, order: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """A rule with no negative weight, which a minimiser could exploit. It is exact for cubics."""
+    if order is not None or size <= 7:
+        return gauss_hermite(size, order or (5 if size <= 4 else 3))
+    axes = np.sqrt(size) * np.eye(size)
+    return np.vstack([axes, -axes]), np.full(2 * size, 0.5 / size)
+
+
+@functools.cache
+def even_normal_points(size: int, n: int) -> np.ndarray:
+    """`n` columns spread evenly through the standard normal law of one or two components."""
+    levels = (np.arange(n) + 0.5) / n
+    if size == 1:
+        return np.array([list(map(statistics.NormalDist().inv_cdf, levels))])
+    # A sunflower: each ring has its share of the mass, and turns by the golden angle.
+    angles = np.arange(n) * np.pi * (3 - np.sqrt(5))
+    return np.sqrt(-2 * np.log1p(-levels)) * np.array([np.cos(angles), np.sin(angles)])
 
 
 class Lattice(NamedTuple):

@@ -45,6 +45,12 @@ class Status(enum.IntEnum):
     TOO_STIFF = 30
     DEGENERATE = 31
     BLURRED = 32
+    NO_MINIMUM = 33
+    FROZEN = 34
+    SINGULAR_NOISE = 35
+    NOT_STATIONARY = 36
+    UNEVEN_GRID = 37
+    TAKES_NO_DATA = 38
 
     @property
     def message(self) -> str:
@@ -85,8 +91,9 @@ _MESSAGES = {
     ),
     Status.INVALID_SETTING: (
         "a setting of the method is out of range: threshold must lie within [0, 1], and "
-        "inflation, temperature, pace, tol, radius, spread, scale, bandwidth, window and a "
-        "learning rate must be positive, and each of `bounds` must rise from low to high"
+        "inflation, temperature, pace, tol, radius, spread, scale, bandwidth, window, a step "
+        "h and a learning rate must be positive, a filter's regularisation must lie within (0, 4], "
+        "and each of `bounds` must rise from low to high"
     ),
     Status.INVALID_COST: (
         "Q and terminal must be symmetric positive semidefinite, and R positive definite. "
@@ -143,7 +150,7 @@ _MESSAGES = {
     Status.AT_BOUNDARY: "probability has reached the edge of the grid. Widen `bounds`",
     Status.UNRESOLVED: (
         "the density has finer detail or longer tails than the nodes or basis functions can hold. "
-        "Raise `n`, or fit them to the posterior: `bounds` for GridFilter, `centre` and `scale` "
+        "Raise `n`, or fit them to the posterior: `bounds` for a grid, `centre` and `scale` "
         "for SpectralFilter. If the prior is a TiltedGaussian, check that it is integrable"
     ),
     Status.BLURRED: (
@@ -166,6 +173,26 @@ _MESSAGES = {
         "outlier, a very long gap or a very sharp sensor. A robust or Moran filter needs a "
         "shorter `dt` or `window`, and pathwise=False shorter gaps"
     ),
+    Status.NO_MINIMUM: (
+        "a proximal step found no minimum. Shorten the step. A loss or a potential must be smooth: "
+        "give a kink to `Penalised`, or use KL() on a grid or a cloud, which takes any loss"
+    ),
+    Status.FROZEN: (
+        "the nodes lie further apart than the noise of one step reaches, so the density would stop "
+        "moving. Raise `n`, narrow `bounds` or lengthen the step: a grid needs a spacing of up to "
+        "√(Qh), and a cloud 12 σ / √(Qh) nodes in one dimension and 24 σ² / Qh in two"
+    ),
+    Status.SINGULAR_NOISE: (
+        "an entropic step needs noise in every direction. Use ProximalGaussian or BranchingFilter"
+    ),
+    Status.NOT_STATIONARY: (
+        "the dynamics have no stationary density: the matrix must be stable, and the noise must "
+        "reach every direction. ProximalGaussian needs neither without `stationary`"
+    ),
+    Status.UNEVEN_GRID: (
+        "this step needs evenly spaced nodes, which on an angle fill the whole turn"
+    ),
+    Status.TAKES_NO_DATA: "Liouville takes no observations. Use jf.propagate, or ParticleFilter",
     Status.DEGENERATE: (
         "this method needs a belief whose covariance is positive definite. Give every component "
         "of the prior some variance, and a transport ensemble more members than components"

@@ -2,7 +2,7 @@
 
 from .control import comparison, convergence, rollout, transient
 from .estimates import estimate
-from .filters import accuracy, density
+from .filters import accuracy, density, dispersion
 from .sweeps import sweep
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "comparison",
     "convergence",
     "density",
+    "dispersion",
     "estimate",
     "rollout",
     "sweep",

@@ -1,7 +1,8 @@
 """Ready models and control problems. Their parameters are leaves, so new values never recompile."""
 
 from .chaotic import lorenz96
-from .diffusions import benes, double_well
+from .diffusions import benes, double_well, oscillator
+from .entry import mars_entry
 from .markov import hidden_markov
 from .regulators import cart_pole, companion, mass_spring_chain
 from .series import constant_velocity, local_level, stochastic_volatility
@@ -15,6 +16,8 @@ __all__ = [
     "hidden_markov",
     "local_level",
     "lorenz96",
+    "mars_entry",
     "mass_spring_chain",
+    "oscillator",
     "stochastic_volatility",
 ]

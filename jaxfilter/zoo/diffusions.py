@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..distributions import Gaussian, LogCosh, TiltedGaussian
-from ..models import SDE, Increments, LinearObservation, Model
+from ..models import SDE, Increments, LinearObservation, LinearSDE, Model, NonlinearObservation
 from ..numerics.trees import as_float
 
 
@@ -44,13 +44,40 @@ def double_well(
     prior_mean: Any = 0.0,
     prior_variance: Any = 0.5,
     dt: float = 0.01,
+    squared: bool = False,
 ) -> Model:
-    """dX = depth · (X - X³) dt + σ dW, with wells at ±1, and dZ = sensor · X dt + noise."""
+    """dX = depth · (X - X³) dt + σ dW, with wells at ±1, and dZ = sensor · X dt + noise.
+
+    With `squared`, the sensor reads X², and cannot tell the wells apart.
+    """
+    observation = LinearObservation(sensor, noise_variance)
+    if squared:
+        observation = NonlinearObservation(_Square(as_float(sensor, "sensor")), noise_variance)
     return Model(
         Gaussian(prior_mean, prior_variance),
         SDE(_CubicDrift(as_float(depth, "depth")), diffusion, dt=dt),
-        Increments(LinearObservation(sensor, noise_variance)),
+        Increments(observation),
     )
+
+
+def oscillator(
+    stiffness: Any = 2.0, damping: Any = 1.0, diffusion: Any = 1.0, noise_variance: Any = 0.1
+) -> Model:
+    """A damped spring under a random force, with its position observed in white noise."""
+    stiffness = as_float(stiffness, "stiffness", scalar=True)
+    damping = as_float(damping, "damping", scalar=True)
+    return Model(
+        Gaussian([2.0, -1.0], [[1.0, 0.3], [0.3, 0.5]]),
+        LinearSDE([[0.0, 1.0], [-stiffness, -damping]], [0.0, diffusion]),
+        Increments(LinearObservation([[1.0, 0.0]], noise_variance)),
+    )
+
+
+class _Square(eqx.Module):
+    gain: Float[Array, ""]
+
+    def __call__(self, x: Float[Array, " d"], t: Any, u: Any) -> Float[Array, " d"]:
+        return self.gain * x**2
 
 
 class _BenesDrift(eqx.Module):

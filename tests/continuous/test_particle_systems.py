@@ -111,7 +111,8 @@ def test_the_robust_equation_with_a_sensor_that_changes_in_time(window):
 @pytest.mark.parametrize("maker", [jf.BranchingFilter, jf.RobustParticleFilter, jf.MoranFilter])
 def test_the_error_falls_as_the_root_of_n_uniformly_in_time(maker, key):
     model, ts = jf.zoo.double_well(dt=0.02), 0.02 * np.arange(1, 2001)
-    _, ys = jf.simulate(model, ts=ts, key=key)
+    # The data repeat, so that each quarter after the first is equally hard.
+    ys = np.tile(jf.simulate(model, ts=ts[:500], key=key)[1], (4, 1))
     exact = jf.filter(jf.GridFilter(401, (-4, 4)), model, ys, ts=ts).mean
 
     def errors(n):
@@ -122,7 +123,7 @@ def test_the_error_falls_as_the_root_of_n_uniformly_in_time(maker, key):
 
     few, many = errors(200), errors(3200)
     assert_allclose(np.log(few / many) / np.log(16), 0.5, atol=0.1)
-    assert many[-1] < 1.5 * many[0]
+    assert many[-1] < 1.2 * many[1]
 
 
 def test_overflow_and_extinction_have_a_status():

@@ -58,7 +58,7 @@ class Wonham(AbstractSplittingFilter):
         return with_plan(self, _Plan(_transition(chain, row, span), span.share))
 
     def nodes(self, carry: Categorical) -> Int[Array, " k"]:
-        return jnp.arange(len(carry.probs), dtype=jnp.int32)
+        return carry.nodes
 
     def weigh(
         self, carry: Categorical, log_weights: Float[Array, " k"]

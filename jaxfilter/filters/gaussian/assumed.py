@@ -1,37 +1,25 @@
 """The Gaussian assumed-density filter."""
 
-from typing import NamedTuple
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
 
 from ...distributions import Gaussian
 from ...models import Model, Row
-from ...models.continuous import AbstractDiffusion, Span
-from ...numerics.linalg import clipped_root, diagonal, inner, matmul, matvec, whitening
-from ...numerics.loops import any_in_batch
+from ...models.continuous import Span
+from ...numerics.linalg import inner, matmul, matvec, whitening
 from ...numerics.quadrature import gauss_hermite
 from ...numerics.status import Status, first_failure, flag
 from ...numerics.trees import as_count
 from ..base import Info, Key
 from ..continuous import diffusion_of, gaussian_observation
 from ..flowing import Moment, Slope
+from .averages import Nodes, mean_motion
 from .linearised import gaussian
 from .moments import AbstractMomentFilter, Closure
 
 _ORDERS = {1: 20, 2: 10, 3: 6, 4: 4, 5: 3}
-
-
-class _Nodes(NamedTuple):
-    """The points mean + root @ white, with a column each."""
-
-    root: Float[Array, "d d"]
-    white: Float[Array, "d n"]
-    points: Float[Array, "d n"]
-    weights: Float[Array, " n"]
 
 
 class AssumedDensityFilter(AbstractMomentFilter):
@@ -68,7 +56,8 @@ class AssumedDensityFilter(AbstractMomentFilter):
         shift, matrix, noise = jnp.zeros_like(law.mean), jnp.zeros_like(root), jnp.zeros_like(root)
         term, rate = jnp.zeros_like(now.row.dt), jnp.zeros_like(now.row.dt)
         if now.dynamics is not None:
-            shift, matrix, noise = (now.row.dt * x for x in _motion(now.dynamics, law, nodes, now))
+            motion = mean_motion(now.dynamics, law, nodes, now.t, now.row)
+            shift, matrix, noise = (now.row.dt * part for part in motion)
         if now.observing:
             log_likelihoods = now.model.observation.log_likelihoods(points.T, now.row)
             term = jnp.sum(weights * log_likelihoods)
@@ -90,27 +79,5 @@ class AssumedDensityFilter(AbstractMomentFilter):
         info = Info(misfit.log_density(innovation), status)
         return gaussian(law.mean + matvec(gain, innovation), cov), info
 
-    def _nodes(self, law: Gaussian) -> _Nodes:
-        rule = gauss_hermite(law.size, self.order or _ORDERS.get(law.size))
-        root = clipped_root(law.cov)
-        white, weights = (jnp.asarray(part.T, law.mean.dtype) for part in rule)
-        return _Nodes(root, white, law.mean[:, None] + matmul(root, white), weights)
-
-
-def _motion(dynamics: AbstractDiffusion, law: Gaussian, nodes: _Nodes, now: Moment) -> Closure:
-    """E f, its slope along each column of the root, and E Q."""
-
-    def drift(x: Array) -> Array:
-        return dynamics.drift_at(x, now.t, now.row)
-
-    drifts, weights = dynamics.drifts(nodes.points, now.t, now.row), nodes.weights
-    mean = matvec(drifts, weights)
-    slopes = inner(drifts - mean[:, None], nodes.white * weights[None, :])
-    # The nodes cannot feel the drift's slope along a component that is known.
-    known = diagonal(nodes.root) == 0
-    slopes = lax.cond(
-        any_in_batch(known.any()),
-        lambda: jnp.where(known[None, :], jax.jacfwd(drift)(law.mean), slopes),
-        lambda: slopes,
-    )
-    return Closure(mean, slopes, dynamics.mean_intensity(nodes.points, weights, now.t, now.row))
+    def _nodes(self, law: Gaussian) -> Nodes:
+        return Nodes.of(law, gauss_hermite(law.size, self.order or _ORDERS.get(law.size)))

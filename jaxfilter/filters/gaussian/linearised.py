@@ -37,8 +37,13 @@ class Linearised(NamedTuple):
         return cls(matrix, matvec(matrix.T, residual), misfit.log_density(residual))
 
 
-def observe(model: Model, law: Gaussian, row: Row) -> tuple[Gaussian, Info]:
-    """Kalman's update, which is exact if the observation is linear."""
+def observe(
+    model: Model, law: Gaussian, row: Row, share: Array | None = None
+) -> tuple[Gaussian, Info]:
+    """Kalman's update, which is exact if the observation is linear.
+
+    With a `share`, the likelihood is raised to that power.
+    """
     observation, mean, cov = model.observation, law.mean, law.cov
     assert isinstance(observation, AbstractGaussianObservation)
 
@@ -46,8 +51,15 @@ def observe(model: Model, law: Gaussian, row: Row) -> tuple[Gaussian, Info]:
         return observation.residual(observation.expected(x, row), row)
 
     spread = Spread(clipped_root(lax.stop_gradient(cov)), tangent_only(cov))
-    noise = Spread.of(observation.noise_at(row, len(row.y)).restrict(row.observed))
+    noise = observation.noise_at(row, len(row.y))
+    noise = Spread.of((noise if share is None else noise.scaled(1 / share)).restrict(row.observed))
     spread, gain = condition(spread, -jax.jacfwd(residual)(mean), noise)
     innovation = residual(mean)
     mean = wrap(mean + matvec(gain.matrix, innovation), model.dynamics.angles)
-    return gaussian(mean, jnp.asarray(spread.cov)), report(innovation, row, gain)
+    info = report(innovation, row, gain)
+    if share is not None:
+        # A power of a density differs from the density with wider noise by its constant.
+        peak = observation.misfit(row).log_density(jnp.zeros_like(innovation))
+        excess = (1 - share) * peak + row.observed.sum().astype(peak.dtype) * jnp.log(share) / 2
+        info = Info(info.log_likelihood - excess, info.status, info.diagnostics)
+    return gaussian(mean, jnp.asarray(spread.cov)), info

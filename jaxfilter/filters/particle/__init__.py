@@ -4,6 +4,7 @@ from .bootstrap import ParticleFilter
 from .branching import BranchingFilter
 from .feedback import FeedbackParticleFilter
 from .gains import AbstractGain, ConstantGain, DiffusionMapGain, GalerkinGain
+from .liouville import Liouville
 from .robust import MoranFilter, RobustParticleFilter
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "DiffusionMapGain",
     "FeedbackParticleFilter",
     "GalerkinGain",
+    "Liouville",
     "MoranFilter",
     "ParticleFilter",
     "RobustParticleFilter",

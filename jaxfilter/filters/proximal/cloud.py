@@ -1,0 +1,192 @@
+"""The proximal filter on a cloud of nodes that follows the belief."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from ...distributions import AbstractDistribution, Gaussian, Particles
+from ...models import Model, Row
+from ...models.continuous import Span
+from ...numerics.linalg import diagonal, whitening
+from ...numerics.quadrature import even_normal_points
+from ...numerics.random import require_key
+from ...numerics.status import Status, first_failure, flag
+from ...numerics.transport import safe_log
+from ...numerics.trees import as_count
+from ..base import Key, Survey
+from ..continuous import around, diffusion_of, known_prior, usual_row
+from .base import Progress, as_update, observe_masses
+from .drift import Drift, require_even_noise
+from .entropic import MOST_POINTS, Entropic, Nodes
+from .information import KL
+from .nodes import AbstractEntropicFilter, as_transport, free_energy
+from .steps import AbstractMetric, Step
+
+_BAYES, _WITHOUT_ITERATION = KL(), Entropic()
+_NODES = {1: 256, 2: 1024}
+_LEAST_ESS = {1: 4, 2: 24}
+_RIM_MASS = 0.02
+_MOST_FROZEN = 0.02
+
+
+class Masses(eqx.Module):
+    """The carry: nodes with a column each, their masses and volumes, and the mean of the prior.
+
+    `frozen` is the share of the recent noise that was too fine for the nodes.
+    """
+
+    columns: Float[Array, "d n"]
+    masses: Float[Array, " n"]
+    log_volumes: Float[Array, " n"]
+    origin: Float[Array, " d"]
+    frozen: Float[Array, ""]
+    needed: Float[Array, ""]
+    status: Int[Array, ""]
+
+
+class ProximalCloud(AbstractEntropicFilter):
+    """Masses on nodes that follow the belief, in one or two dimensions, by entropic steps.
+
+    It needs no box and draws nothing. Time grows as n², and the error is of first order in the
+    step. The noise must reach every component, and must not depend on the state.
+
+    Args:
+        n: The number of nodes. By default it is what the step needs, and at least 256 or 1,024;
+            or just those, if the model or the times are traced.
+        metric: That of the update: `KL()` or `FisherRao()`.
+        substeps: Divides each step of the dynamics.
+        transport: That of the prediction, `Entropic(regularisation)`.
+    """
+
+    n: int | None = eqx.field(static=True)
+    metric: AbstractMetric
+    substeps: int = eqx.field(static=True)
+    transport: Entropic
+
+    def __init__(
+        self,
+        n: int | None = None,
+        metric: AbstractMetric = _BAYES,
+        substeps: int = 1,
+        transport: Entropic = _WITHOUT_ITERATION,
+    ) -> None:
+        self.n = None if n is None else as_count(n, "n", minimum=16)
+        self.metric = as_update(metric, self)
+        self.substeps = as_count(substeps, "substeps")
+        self.transport = as_transport(transport)
+
+    def sized(self, survey: Survey, carry: Any) -> "ProximalCloud":
+        if self.n is not None:
+            return self
+        needed = len(carry.masses) if isinstance(carry, Masses) else survey(ProximalCloud._needed)
+        if needed is None or not math.isfinite(needed):
+            return self
+        if needed > MOST_POINTS:
+            raise ValueError(
+                f"These steps need {float(needed):,.0f} nodes, and ProximalCloud takes "
+                f"{MOST_POINTS:,}. Lengthen `dt`, narrow the prior, or use ProximalGrid."
+            )
+        n = int(needed) if isinstance(carry, Masses) else 128 * math.ceil(needed / 128)
+        return ProximalCloud(n, self.metric, self.substeps, self.transport)
+
+    def for_rows(self, model: Model, rows: Row, carry: Masses | None) -> "ProximalCloud":
+        require_even_noise(model, usual_row(rows), self)
+        return self
+
+    def init(self, model: Model, key: Key = None) -> Masses:
+        prior = known_prior(model, key, self)
+        n, zero = self.n or _NODES.get(prior.size, 0), jnp.zeros_like(prior.mean[0])
+        nodes, missed = Nodes.of(prior.mean, prior.cov, n), zero
+        columns, log_volumes = nodes.columns, nodes.log_volumes
+        if isinstance(prior, Gaussian):
+            masses = jnp.exp(-1.5 * jnp.sum(nodes.white**2, axis=0))
+        elif isinstance(prior, Particles):
+            points, score = prior.represent(require_key(key, self), n)
+            order = jnp.argsort(points[:, 0])
+            columns, masses = points[order].T, jnp.exp(jnp.asarray(score)[order])
+            log_volumes = jnp.full_like(masses, -jnp.inf)
+        else:
+            log_prob: Any = getattr(prior, "log_prob")  # noqa: B009
+            masses = jnp.exp(jax.vmap(log_prob, 1)(columns) + log_volumes)
+            missed = jnp.abs(masses.sum() - 1)
+        status = flag(missed > 0.05, Status.UNRESOLVED)
+        return Masses(columns, masses / masses.sum(), log_volumes, prior.mean, zero, zero, status)
+
+    def belief(self, carry: Masses) -> Particles:
+        return Particles(carry.columns.T, safe_log(carry.masses))
+
+    def probes(self, carry: Any) -> Float[Array, "n d"]:
+        law = self.belief(carry) if isinstance(carry, Masses) else carry
+        return around(law.mean, law.var)
+
+    def diffuse(self, model: Model, carry: Masses, row: Row, span: Span) -> Step:
+        dynamics, h, sources = diffusion_of(model, self), span.length, carry.columns
+        drift = Drift(dynamics, span.middle, row, carry.origin)
+        ahead = sources + h * dynamics.drifts(sources, span.middle, row)
+        nodes = Nodes.around(ahead, carry.masses, h * drift.intensity)
+        if drift.has_rest:
+            sources += h * drift.rests(sources + h / 2 * drift.rests(sources))
+        root = jnp.sqrt(self.transport.ratio * h) * drift.root
+        masses, status = self.transport.transport(
+            nodes.kernel(sources, whitening(root)),
+            drift.potentials(nodes.columns) * int(drift.is_split),
+            nodes.log_volumes,
+            carry.masses,
+        )
+        needed = lax.stop_gradient(nodes.needed(diagonal(root).prod()))
+        renewed = lax.stop_gradient(jnp.max(diagonal(h * drift.intensity) / (nodes.root**2).sum(1)))
+        frozen = carry.frozen + renewed * ((needed > len(masses)).astype(h.dtype) - carry.frozen)
+        status = first_failure(
+            self.validity(drift), flag(frozen > _MOST_FROZEN, Status.FROZEN), status
+        )
+        moved = Masses(
+            nodes.columns, masses, nodes.log_volumes, carry.origin, frozen, needed, carry.status
+        )
+        return Step(moved, status)
+
+    def observe(self, model: Model, carry: Masses, row: Row, share: Array) -> Progress:
+        masses, term, status = observe_masses(
+            self.metric, model, carry.columns.T, carry.masses, row, share
+        )
+        sparse = jnp.vdot(masses, masses) * _LEAST_ESS[len(carry.columns)] > 1
+        return (
+            replace(carry, masses=masses),
+            term,
+            first_failure(status, flag(sparse, Status.UNRESOLVED)),
+        )
+
+    def inspect(
+        self, model: Model, carry: Masses, row: Row
+    ) -> tuple[Int[Array, ""], dict[str, Array]]:
+        drift = Drift(diffusion_of(model, self), Span.of(row).end, row, carry.origin)
+        logs = safe_log(carry.masses) - carry.log_volumes
+        energy = free_energy(drift, drift.potentials(carry.columns), carry.masses, logs)
+        size, count = carry.columns.shape
+        radii = (even_normal_points(size, count) ** 2).sum(axis=0)
+        rim = radii >= sorted(radii)[-2 if size == 1 else -8]
+        boundary_mass = lax.stop_gradient(jnp.sum(jnp.where(rim, carry.masses, 0)))
+        on_nodes = carry.log_volumes[0] > -jnp.inf
+        status = first_failure(
+            carry.status, flag(on_nodes & (boundary_mass > _RIM_MASS), Status.UNRESOLVED)
+        )
+        diagnostics = {"free_energy": energy, "boundary_mass": boundary_mass}
+        return status, diagnostics | {"nodes_needed": carry.needed}
+
+    def _needed(self, model: Model, rows: Row) -> Float[Array, ""]:
+        """Enough for the prior, widened by the noise of the run or of one unit of time."""
+        require_even_noise(model, usual_row(rows), self)
+        if not isinstance(model.prior, AbstractDistribution):
+            return jnp.asarray(jnp.nan)
+        prior = known_prior(model, None, self)
+        row, span = self.shortest_step(model, prior, rows)
+        drift = Drift(diffusion_of(model, self), span.start, row, prior.mean)
+        widest = prior.cov + jnp.minimum(rows.dt.sum(), 1) * drift.intensity
+        root = jnp.sqrt(self.transport.ratio * span.length) * drift.root
+        needed = Nodes.of(prior.mean, widest, 1).needed(diagonal(root).prod())
+        return jnp.maximum(needed, _NODES[prior.size])

@@ -1,0 +1,112 @@
+"""Solvers whose derivatives come from the equation solved, and not from their iterations.
+
+They are written here because the libraries' solvers put host callbacks into a step.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.sparse.linalg import gmres
+from jaxtyping import Array, Bool, Float
+
+from .linalg import diagonal, eliminate, epsilon, identity_like, matvec, solve_definite
+from .loops import without_closure
+from .rules import with_rule
+
+Map = Callable[[Array], Array]
+# From the Jacobian as a function, a right-hand side and the solution, to the unknown.
+LinearSolver = Callable[[Map, Array, Array], Array]
+
+_MOST_ITERATIONS, _MOST_NEWTON_STEPS = 2000, 300
+
+
+class Solved(NamedTuple):
+    value: Float[Array, "..."]
+    converged: Bool[Array, ""]
+
+
+def root_of(condition: Map, x: Float[Array, "*shape"], solve: LinearSolver) -> Array:
+    """`x`, which makes `condition` vanish, with all the derivatives that this implies."""
+    closed, values = without_closure(condition, x)
+
+    def tangent(x: Array, arguments: Any, tangents: Any) -> Array:
+        _, push = jax.jvp(lambda values: closed(values, x), (arguments[1],), (tangents[1],))
+        return -solve(lambda dx: jax.jvp(partial(closed, arguments[1]), (x,), (dx,))[1], push, x)
+
+    return with_rule(lambda x, _: x, tangent, lax.stop_gradient(x), values)
+
+
+def frozen(fn: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
+    """`fn`, with no derivative through anything that it closes over."""
+    closed, values = without_closure(fn, *examples)
+    return partial(closed, lax.stop_gradient(values))
+
+
+def solve_densely(operator: Map, right: Float[Array, " n"], x: Float[Array, " n"]) -> Array:
+    matrix = jax.jacfwd(operator)(x)
+    return matvec(eliminate(matrix, identity_like(matrix))[0], right)
+
+
+def solve_iteratively(operator: Map, right: Float[Array, "*shape"], x: Array) -> Array:
+    """By GMRES. The answer is NaN if that fails."""
+
+    def solve(operator: Map, right: Array) -> Array:
+        size, tol = jnp.abs(right).max(), epsilon(right) ** 0.7
+        unit = right / jnp.where(size == 0, 1, size)
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            found, _ = gmres(operator, unit, tol=tol, maxiter=200, solve_method="incremental")
+        return jnp.where(jnp.abs(operator(found) - unit).max() <= tol**0.5, size * found, jnp.nan)
+
+    return lax.custom_linear_solve(operator, right, solve, solve)
+
+
+def fixed_point(step: Map, start: Float[Array, "*shape"]) -> Solved:
+    """Iterate a contraction on values whose scale is about one or more."""
+    advance, tol = frozen(step, start), epsilon(start) ** 0.7
+
+    def iterate(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        x, _, count = state
+        moved = advance(x)
+        return moved, jnp.max(jnp.abs(moved - x) / (1 + jnp.abs(moved))), count + 1
+
+    x, change, _ = lax.while_loop(
+        lambda state: (state[1] > tol) & (state[2] < _MOST_ITERATIONS),
+        iterate,
+        (lax.stop_gradient(start), jnp.ones((), start.dtype), jnp.int32(0)),
+    )
+    return Solved(root_of(lambda x: x - step(x), x, solve_iteratively), change <= tol)
+
+
+def minimise(objective: Map, start: Float[Array, " n"]) -> Solved:
+    """A local minimum by damped Newton steps, for an objective and a curvature of order one."""
+    value_of, eps = frozen(objective, start), epsilon(start)
+
+    def slopes(x: Array) -> tuple[Array, tuple[Array, Array]]:
+        value, slope = jax.value_and_grad(value_of)(x)
+        return slope, (value, slope)
+
+    def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        x, damping, _, count = state
+        hessian, (value, slope) = jax.jacfwd(slopes, has_aux=True)(x)
+        step = solve_definite(hessian + damping * jnp.diag(1 + jnp.abs(diagonal(hessian))), slope)
+        gain = jnp.vdot(slope, step)
+        better = value_of(x - step) <= value + 16 * eps * (1 + jnp.abs(value))
+        eased = jnp.where(damping < 1e-4, 0, damping / 10)
+        done = (damping == 0) & (gain <= eps**0.7)
+        return (
+            jnp.where(better | done, x - step, x),
+            jnp.where(better, eased, jnp.maximum(4 * damping, 1e-2)),
+            done,
+            jnp.where(jnp.isfinite(value), count + 1, _MOST_NEWTON_STEPS),
+        )
+
+    x, _, done, _ = lax.while_loop(
+        lambda state: ~state[2] & (state[3] < _MOST_NEWTON_STEPS),
+        attempt,
+        (lax.stop_gradient(start), jnp.zeros((), start.dtype), jnp.array(False), jnp.int32(0)),
+    )
+    return Solved(root_of(jax.grad(objective), x, solve_densely), done)
