@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-full test-exhaustive lint bench bench-continuous bench-control
+.PHONY: run test test-full test-exhaustive lint bench bench-continuous bench-proximal bench-control
 
 run: .venv/has-core
 	$(BIN)/jaxfilter run configs/nile.toml
@@ -31,6 +31,10 @@ bench: .venv/has-core
 
 bench-continuous: .venv/has-core
 	$(BIN)/python -m benchmarks.continuous $(ROWS)
+
+bench-proximal: .venv/has-core
+	$(BIN)/python -m pip install --quiet ott-jax
+	$(BIN)/python -m benchmarks.proximal $(ROWS)
 
 bench-control: .venv/has-core
 	$(BIN)/python -m benchmarks.control $(ROWS)

@@ -41,6 +41,28 @@ def test_nile():
     assert Path("results/nile/estimate.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_mars_entry():
+    assert "altitude, m" in run(CONFIGS / "mars_entry.toml")
+    results = stored("mars_entry")
+    assert results["mean"].sel(time=200)[0].item() == pytest.approx(8990, abs=50)
+    assert results["last_log_density"].shape == (5000,)
+    assert Path("results/mars_entry/dispersion.png").exists()
+    assert "no [sweep]" in run(
+        CONFIGS / "mars_entry.toml", settings=["sweep.repeats=2"], succeeds=False
+    )
+
+
+@pytest.mark.exhaustive
+def test_the_proximal_comparisons():
+    run(CONFIGS / "proximal_limits.toml")
+    errors = stored("proximal_limits")["mean_error"].isel(repeat=0)
+    halvings = errors[:, :-1].values / errors[:, 1:].values
+    np.testing.assert_allclose(halvings, np.outer([2, 2, 1], np.ones(4)), atol=0.1)
+    run(CONFIGS / "proximal_double_well.toml")
+    errors = stored("proximal_double_well")["mean_error"].median("repeat").min("setting")
+    assert errors.sel(filter="grid") < 2e-3 < errors.sel(filter="particles")
+
+
 def test_a_users_file_and_settings():
     Path("mine.csv").write_text("year,volume\n1,1\n2,\n3,2\n")
     ones = [f"model.{name}_variance=1" for name in ("level", "noise", "prior")]

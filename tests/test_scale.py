@@ -22,11 +22,11 @@ key, model = jax.random.key(0), jf.zoo.stochastic_volatility()
 def total(model, n, length):
     _, ys = jf.simulate(jf.zoo.stochastic_volatility(), length, key=key)
     return jf.filter(jf.ParticleFilter(n), model, ys, key=key).log_likelihood
-def follow(method, size):
+def follow(method, size, length=1000):
     drift, sensor = lambda x, t, u: x - x**3, jf.Increments(jf.LinearObservation(1.0, 1.0))
     with jax.enable_x64(True):
         model = jf.Model(jf.Gaussian(np.zeros(size), 0.3), jf.SDE(drift, 0.8, dt=0.01), sensor)
-        ts = 0.01 * np.arange(1, 1001)
+        ts = 0.01 * np.arange(1, length + 1)
         return jf.filter(method, model, jf.simulate(model, ts, key=key)[1], ts=ts, key=key).mean
 jax.block_until_ready({call})
 print(peak_bytes())
@@ -48,6 +48,11 @@ def test_its_gradient_does_not_keep_every_cloud():
 @pytest.mark.parametrize("method", ["GridFilter(200, (-3, 3))", "BranchingFilter(10**5)"])
 def test_a_thousand_steps_in_the_plane_stay_under_a_gigabyte(method):
     assert peak_bytes(f"follow(jf.{method}, 2)") < 1e9
+
+
+def test_a_large_proximal_cloud_stays_under_a_gigabyte():
+    # Its kernel would take 3.2 GB.
+    assert peak_bytes("follow(jf.ProximalCloud(20_000), 2, 3)") < 1e9
 
 
 def test_the_particle_score_on_a_long_series(key):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jaxfilter as jf
 
-from . import deterministic, particles
+from . import deterministic, particles, proximal
 from .systems import chain, diffusion
 
 
@@ -71,6 +71,30 @@ def cases(rng):
     for d, n, length in [(1, 401, 1000), (2, 200, 100)]:
         method, size = jf.GridFilter(n, (-7, 7)), " × ".join([str(n)] * d)
         yield fixed("GridFilter", size, method, deterministic.grid, d, length, n=n, reach=7)
+
+    for d in (2, 16):
+        method = jf.ProximalGaussian()
+        yield fixed(
+            "ProximalGaussian",
+            f"d={d}",
+            method,
+            proximal.gaussian,
+            d,
+            kind="linear",
+            tolerance=0.01,
+        )
+    for k in (4, 64):
+        system = partial(chain, k, 10_000, rng)
+        yield Case(
+            "ProximalWonham", f"{k} states", jf.ProximalWonham(), proximal.wonham, system, 1e-9
+        )
+    for n in (256, 1024):
+        method = jf.ProximalGrid(n, (-7, 7))
+        yield fixed("ProximalGrid", f"{n:,}", method, proximal.grid, 1, n=n, reach=7)
+    for n, length in [(256, 300), (2048, 10)]:
+        yield fixed(
+            "ProximalCloud", f"N={n:,}", jf.ProximalCloud(n), proximal.cloud, 1, length, n=n
+        )
 
     sizes, schemes = [(1000, 1, 500), (100_000, 2, 50)], jf.resampling
     for name, ours, theirs, threshold in [
