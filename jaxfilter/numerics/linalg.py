@@ -243,6 +243,13 @@ def solve_definite(
 
 def clipped_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """A Cholesky factor that forgives what an integrator leaves indefinite in a singular matrix."""
+    if len(matrix) <= _UNROLLED_ELIMINATION:
+        return _clip_by_columns(matrix)
+    definite = has_clear_pivots(factorise(lax.stop_gradient(matrix)), matrix)
+    return lax.cond(all_in_batch(definite), factorise, _clip_by_columns, matrix)
+
+
+def _clip_by_columns(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     floors = 4 * epsilon(matrix) * diagonal(matrix)
 
     def take_column(rest: Array, index: Any) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """Gaussian kernels exp(-½ |x - y|²) between two sets of nodes, never stored whole.
 
-`pull` and `push` are the log-sum-exp over targets and over sources. `flow` moves masses by the
-kernel times exp(g) at the targets, normalised for each source.
+`flow` moves masses by the kernel times exp(g) at the targets, normalised for each source. `pull`
+and `push` are the log-sum-exp over targets and over sources.
 """
 
 from collections.abc import Callable
@@ -69,12 +69,14 @@ class GridKernel(NamedTuple):
         matrices: The kernel of each axis.
         shifts: For each axis, how far along it every node moves before it spreads; or None.
         still: Whether the shifts are nil, so that the kernel is a product of the matrices.
+        tilt: exp(g) and its sums under the kernel, if they are known ahead.
     """
 
     axes: tuple[Values, ...]
     matrices: tuple[Values, ...]
     shifts: Values | None
     still: Bool[Array, ""]
+    tilt: tuple[Values, Values] | None = None
 
     @classmethod
     def of(cls, axes: tuple[Array, ...], shifts: Array | None = None) -> "GridKernel":
@@ -88,15 +90,15 @@ class GridKernel(NamedTuple):
             still = constant & (jnp.abs(shifts).max() < epsilon(shifts) ** 0.6)
         return cls(axes, matrices, shifts, still)
 
-    def pull(self, g: Values) -> Values:
-        return self._log_sum(g, lambda: self._by_lines(g, PointKernel.pull, reverse=True))
-
-    def push(self, a: Values) -> Values:
-        return self._log_sum(a, lambda: self._by_lines(a, PointKernel.push, reverse=False))
+    def tilted(self, g: Values) -> "GridKernel":
+        """The kernel, ready to `flow` many times with this same g."""
+        heights = computed_once(jnp.exp(g - lax.stop_gradient(g.max())))
+        return self._replace(tilt=(heights, contract(heights, self.matrices)))
 
     def flow(self, masses: Values, g: Values) -> Values:
-        heights = computed_once(jnp.exp(g - lax.stop_gradient(g.max())))
-        totals = contract(heights, self.matrices)
+        if self.tilt is None:
+            return self.tilted(g).flow(masses, g)
+        heights, totals = self.tilt
         # Far up the potential these underflow, which is harmless while no mass is there.
         trusted = totals > _smallest(g)
         stranded = jnp.sum(jnp.where(trusted, 0, masses))
@@ -109,18 +111,8 @@ class GridKernel(NamedTuple):
             a = safe_log(masses) - self._by_lines(g, PointKernel.pull, reverse=True)
             return jnp.exp(g + self._by_lines(a, PointKernel.push, reverse=False))
 
-        return self._choose(stranded <= epsilon(g) ** 2, by_products, by_logarithms)
-
-    def _log_sum(self, values: Values, otherwise: Callable[[], Values]) -> Values:
-        top = lax.stop_gradient(values.max())
-        totals = contract(jnp.exp(values - top), self.matrices)
-        safe = totals.min() > _smallest(values) ** 2
-        return self._choose(safe, lambda: top + jnp.log(totals), otherwise)
-
-    def _choose(
-        self, safe: Array, fast: Callable[[], Values], general: Callable[[], Values]
-    ) -> Values:
-        return lax.cond(all_in_batch(safe & self.still), fast, general)
+        safe = self.still & (stranded <= epsilon(g) ** 2)
+        return lax.cond(all_in_batch(safe), by_products, by_logarithms)
 
     def _by_lines(self, values: Values, reduce: Callable[..., Array], reverse: bool) -> Values:
         for k in sorted(range(values.ndim), reverse=reverse):

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from ...distributions import GridDensity, Particles
 from ...numerics.implicit import fixed_point
-from ...numerics.linalg import clipped_root, diagonal, identity_like, inner, matmul, matvec
+from ...numerics.linalg import clipped_root, diagonal, epsilon, identity_like, inner, matmul, matvec
 from ...numerics.quadrature import even_normal_points
 from ...numerics.status import Status, first_failure, flag
 from ...numerics.transport import GridKernel, PointKernel, safe_log
@@ -21,6 +21,7 @@ from .functionals import FreeEnergy
 from .steps import AbstractMetric, Step
 
 MOST_POINTS = 2**15
+_NODES_PER_KERNEL = {1: 12, 2: 24}
 # The share of a step's variance that the grid may lose.
 MOST_FROZEN = 0.01
 
@@ -48,6 +49,11 @@ class Entropic(AbstractMetric):
     def ratio(self) -> Any:
         return 1.0 if self.regularisation is None else self.regularisation
 
+    @property
+    def is_direct(self) -> bool:
+        """Whether the entropy drops out, and the kernel is tilted by exp(-U / 2θ) alone."""
+        return self.regularisation is None and self.corrected
+
     def step(self, functional: Any, start: Any, h: Float[Array, ""]) -> Step:
         if not (isinstance(functional, FreeEnergy) and isinstance(start, GridDensity | Particles)):
             self.refuse(functional, start, "FreeEnergy, and a GridDensity or Particles")
@@ -62,19 +68,20 @@ class Entropic(AbstractMetric):
         self, kernel: GridKernel | PointKernel, energies: Array, log_volumes: Any, masses: Array
     ) -> Step:
         """The step's masses, given U / θ at the targets and a kernel of variance ε."""
-        if self.regularisation is None and self.corrected:
+        if self.is_direct:
             return Step(kernel.flow(masses, log_volumes - energies / 2))
-        ratio, logs = self.ratio, safe_log(masses)
+        ratio, floor = self.ratio, epsilon(masses) ** 1.5
         heat = 1 - ratio if self.corrected else 1
         energies -= lax.stop_gradient(energies.min())
 
         def improved(g: Array) -> Array:
-            arriving = kernel.push(logs - kernel.pull(log_volumes + g))
+            arriving = jnp.log(kernel.flow(masses, log_volumes + g) + floor) - log_volumes - g
             return -(energies + heat * arriving) / (2 * ratio + heat)
 
         g, converged = fixed_point(improved, -energies / 2)
         status = first_failure(
-            flag(not_positive(ratio), Status.INVALID_SETTING), flag(~converged, Status.NO_MINIMUM)
+            flag(~(jnp.asarray(ratio) > 0), Status.INVALID_SETTING),
+            flag(~converged, Status.NO_MINIMUM),
         )
         return Step(kernel.flow(masses, log_volumes + g), status)
 
@@ -101,10 +108,6 @@ class Entropic(AbstractMetric):
         masses, status = self.transport(kernel, energies, nodes.log_volumes, masses)
         status = first_failure(nodes.status(width ** len(noise)), status)
         return Step(Particles(nodes.columns.T, safe_log(masses)), status)
-
-
-def not_positive(value: Any) -> Array:
-    return ~(jnp.asarray(value) > 0)
 
 
 def frozen_share(widths: Float[Array, " d"]) -> Float[Array, ""]:
@@ -158,6 +161,3 @@ class Nodes(NamedTuple):
 
     def status(self, kernel_volume: Float[Array, ""]) -> Int[Array, ""]:
         return flag(self.needed(kernel_volume) > self.white.shape[1], Status.FROZEN)
-
-
-_NODES_PER_KERNEL = {1: 12, 2: 24}

@@ -21,6 +21,7 @@ from ...numerics.linalg import (
     invert_gram,
     matmul,
     matvec,
+    row_sum_norm,
     sandwich,
     whitening,
 )
@@ -159,7 +160,7 @@ class ProximalGaussian(AbstractProximalFilter):
         def rate(carry: Estimate) -> Array:
             heat = span.length * dynamics.intensity_at(carry.mean, span.middle, row) / 2
             whiten = whitening(clipped_root(carry.law.cov + _LEAST_PART * heat))
-            return jnp.trace(sandwich(whiten, heat)) / _PACE
+            return row_sum_norm(sandwich(whiten, heat)) / _PACE
 
         carry, status = paced(predict, rate, carry)
         return Step(carry, first_failure(flag(~jnp.asarray(exists), Status.NOT_STATIONARY), status))

@@ -145,7 +145,9 @@ class ProximalGrid(AbstractEntropicFilter):
 
         def build(row: Row) -> tuple[Array, GridKernel]:
             drift = Drift(diffusion_of(model, self), Span.of(row).middle, row, blank.origin)
-            return drift.potentials(columns), self._kernel(blank, drift, span.length)
+            potentials, kernel = drift.potentials(columns), self._kernel(blank, drift, span.length)
+            g = -potentials.reshape(blank.grid.masses.shape) * int(drift.is_split) / 2
+            return potentials, kernel.tilted(g) if self.transport.is_direct else kernel
 
         built = (None, None) if varies_by_row(build, row) else build(row)
         return with_plan(self, _Plan(blank, columns, *built, span.share))

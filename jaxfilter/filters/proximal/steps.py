@@ -72,14 +72,15 @@ def _read(metric: Any, functional: Any, start: Any, h: Any) -> tuple[Any, ...]:
         functional = as_function(functional, "functional", "x")
     if not isinstance(start, AbstractDistribution):
         start = as_float(start, "start")
-    elif start.mean.ndim > 1:
-        raise ValueError("`start` is a stack of laws: use jax.vmap over them.")
-    return metric, functional, start, as_float(h, "h", scalar=True)
+    # Making an array of a plain float would take a third of a small step's time.
+    return metric, functional, start, h if type(h) is float else as_float(h, "h", scalar=True)
 
 
 @compiled
 def _step(*arguments: Any) -> Step:
     metric, functional, start, h = cast(arguments, float_type(arguments))
+    if isinstance(start, AbstractDistribution) and start.mean.ndim > 1:
+        raise ValueError("`start` is a stack of laws: use jax.vmap over them.")
     end, status = metric.step(functional, start, h)
     finite = jnp.isfinite(end.mean if isinstance(end, AbstractDistribution) else end).all()
     status = first_failure(
