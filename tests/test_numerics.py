@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import ndtri
 
 from jaxfilter.numerics import random
+from jaxfilter.numerics.linalg import clipped_root, eliminate
 from jaxfilter.numerics.loops import repeat
 from jaxfilter.numerics.unrolling import unrolled
 
@@ -71,3 +72,31 @@ def test_a_differentiated_batch_skips_the_steps_that_no_member_takes():
     jax.effects_barrier()
     assert_allclose(slopes, [12, 6])
     assert set(taken) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("size", [3, 7, 33])
+def test_elimination_and_its_slope_at_each_size(size):
+    rng = np.random.default_rng(size)
+    matrices, turns = rng.normal(size=(2, 40, size, size))
+    right = rng.normal(size=(size, 2))
+
+    @jax.jit
+    @jax.vmap
+    def both(matrix, turn):
+        return jax.jvp(lambda matrix: eliminate(matrix, right), (matrix,), (turn,))
+
+    (solutions, logs), (slopes, log_slopes) = both(matrices, turns)
+    signs, expected = np.linalg.slogdet(matrices)
+    assert_allclose(logs, np.where(signs > 0, expected, np.nan), atol=1e-10)
+    assert_allclose(solutions, np.linalg.solve(matrices, right), rtol=1e-8)
+    relative = np.linalg.solve(matrices, turns)
+    assert_allclose(slopes, -relative @ np.asarray(solutions), rtol=1e-7)
+    assert_allclose(log_slopes[signs > 0], np.trace(relative, 0, 1, 2)[signs > 0], rtol=1e-7)
+
+
+@pytest.mark.parametrize("rank", [7, 4])
+def test_a_clipped_root_at_any_rank(rank):
+    factor = np.random.default_rng(rank).normal(size=(7, rank))
+    root = np.asarray(jax.jit(clipped_root)(factor @ factor.T))
+    assert_allclose(root @ root.T, factor @ factor.T, atol=1e-7)
+    assert not np.triu(root, 1).any()

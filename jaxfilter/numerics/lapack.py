@@ -38,6 +38,21 @@ def factorise(matrix: Matrix) -> Matrix:
     return with_rule(_factorise, tangent, matrix)
 
 
+def solve(matrix: Matrix, right: Float[Array, "n k"]) -> tuple[Array, Float[Array, ""]]:
+    """matrix⁻¹ right, and log det matrix, which is NaN if the determinant is negative."""
+
+    def values(matrix: Matrix, right: Array) -> tuple[Array, Array]:
+        pivots, solution = jnp.split(_solve(jnp.hstack([matrix, right])), [len(matrix)], axis=1)
+        return solution, jnp.log(jnp.abs(pivots[0])).sum() + jnp.log(jnp.sign(pivots[0]).prod())
+
+    def tangents(found: tuple[Array, Array], given: Any, changes: Any) -> tuple[Array, Array]:
+        inverse = invert(given[0])
+        moved = changes[1] - _product(changes[0], found[0])
+        return _product(inverse, moved), jnp.sum(inverse.T * changes[0])
+
+    return with_rule(values, tangents, matrix, right)
+
+
 def diagonalise(matrix: Matrix) -> tuple[Float[Array, " n"], Matrix]:
     """The eigenvalues and eigenvectors of a symmetric matrix. Not for differentiation."""
     if len(matrix) == 1:
@@ -79,6 +94,20 @@ def _solve_for_identity(lower: Array) -> Array:
     return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
 
 
+def _solve_augmented(rows: Array) -> Array:
+    """From [A, B] to [P, A⁻¹ B], where each row of P multiplies out to det A."""
+    size = rows.shape[-2]
+    both, swaps, order = lax.linalg.lu(rows[..., :size])
+    right = jnp.take_along_axis(rows[..., size:], order[..., None], axis=-2, mode="clip")
+    right = lax.linalg.triangular_solve(both, right, left_side=True, lower=True, unit_diagonal=True)
+    right = lax.linalg.triangular_solve(both, right, left_side=True)
+    pivots = jnp.diagonal(both, axis1=-2, axis2=-1)
+    kept = swaps == lax.broadcasted_iota(swaps.dtype, swaps.shape, swaps.ndim - 1)
+    pivots = jnp.where(kept, pivots, -pivots)[..., None, :]
+    return jnp.concatenate([jnp.broadcast_to(pivots, both.shape), right], axis=-1)
+
+
+_solve = _in_pieces(_solve_augmented)
 _eigenvectors = _in_pieces(lambda stack: jnp.linalg.eigh(stack)[1])
 _invert = _in_pieces(jnp.linalg.inv)
 _invert_triangle = _in_pieces(_solve_for_identity)

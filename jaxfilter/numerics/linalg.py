@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .lapack import factorise, invert_triangle
+from .lapack import factorise, invert_triangle, solve
 from .loops import all_in_batch
 
 _UNROLLED_ELIMINATION = 4
@@ -216,6 +216,8 @@ def eliminate(
 ) -> tuple[Float[Array, "n k"], Float[Array, ""]]:
     """matrix⁻¹ right, and log det matrix, which is NaN if the determinant is negative."""
     size = len(matrix)
+    if _UNROLLED_ELIMINATION < size <= _SERIAL_SOLVE:
+        return solve(matrix, right)
     indices = jnp.arange(size, dtype=jnp.int32)
 
     def clear_column(rows: Array, index: Any) -> tuple[Array, Array]:
