@@ -73,6 +73,16 @@ class Tilted(Linear):
         return jf.TiltedGaussian(s.mean - shift, s.cov, jf.LogCosh(slope, 20))
 
 
+class Stepped(Linear):
+    """The same, in steps that are long enough for few nodes."""
+
+    def model(self, theta, unit=1, increments=True):
+        model = super().model(theta, unit, increments)
+        drift = jax.tree_util.Partial(lambda F, x, t, u: F @ x, self.system(theta).F)
+        dynamics = jf.SDE(drift, model.dynamics.diffusion, dt=0.07)
+        return jf.Model(model.prior, dynamics, model.observation)
+
+
 class Chain:
     invalid = jf.Status.INVALID_PROBABILITIES
     rates = np.array([[-1, 0.7, 0.3], [0.2, -0.6, 0.4], [1, 0.5, -1.5]])
@@ -141,8 +151,8 @@ FILTERS = [
     Entry(jf.EnsembleKalmanBucy(500, jf.TransportForm()), 0.01, samples=True),
     Entry(jf.ProximalGaussian(substeps=8), 0.01),
     Entry(jf.ProximalGaussian(jf.proximal.FisherRao(), substeps=8), 0.01),
-    Entry(jf.ProximalGrid(80, (-5.5, 5.5)), 0.03, angles=False),
-    Entry(jf.ProximalCloud(640), 0.03, angles=False),
+    Entry(jf.ProximalGrid(80, (-5.5, 5.5)), 0.03, Stepped(), angles=False),
+    Entry(jf.ProximalCloud(640), 0.03, Stepped(), angles=False),
     Entry(jf.ProximalWonham(substeps=8), 0.01, Chain(), angles=False),
 ]
 

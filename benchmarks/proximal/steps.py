@@ -6,7 +6,7 @@ import numpy as np
 from ott.geometry import grid, pointcloud
 
 import jaxfilter as jf
-from jaxfilter.filters.proximal.entropic import Nodes
+from jaxfilter.filters.proximal.entropic import Layout, landing
 
 from ..tables import header, ms, row, timed
 
@@ -60,8 +60,9 @@ def on_grid(law, h, ratio, sums):
 
 
 def on_cloud(law, h, ratio, sums):
-    ahead = law.points - h * jax.vmap(jax.grad(potential))(law.points)
-    nodes = Nodes.around(ahead.T, law.weights, 2 * THETA * h * jnp.eye(2))
+    slopes = jax.vmap(jax.grad(potential), 1, 1)
+    ahead = landing(lambda columns: -h * slopes(columns), law.points.T, law.weights)
+    nodes = Layout.around(ahead, law.weights, 2 * THETA * h * jnp.eye(2), len(law.points))
     eps, energies = 2 * THETA * h * ratio, jax.vmap(potential, 1)(nodes.columns) / THETA
     reduce = sums(pointcloud.PointCloud(law.points, nodes.columns.T, epsilon=2 * eps), eps)
     return entropic(reduce, jnp.log(law.weights), energies, nodes.log_volumes, ratio)

@@ -98,6 +98,8 @@ def _follow(
         joined = functools.reduce(int.__or__, inputs, 0)
         outputs: list[int] | None = [joined] * len(equation.outvars)
         bodies = list(core.jaxprs_in_params(equation.params))
+        if name == "pow" and _is_whole(equation.invars[1]):
+            name = "integer_pow"
         if name == "jit":
             outputs = follow(bodies[0], inputs)
         elif name not in harmless and joined == _RANDOM | _SMOOTH:
@@ -110,3 +112,7 @@ def _follow(
             return None
         write(equation.outvars, outputs)
     return read(jaxpr.outvars)
+
+
+def _is_whole(var: Any) -> bool:
+    return isinstance(var, core.Literal) and float(var.val).is_integer()

@@ -73,7 +73,7 @@ def gaussian_kernel(
         jnp.pad(q, (0, 2 * size)),
         h,
     )
-    log_det = eliminate(short.transition[:size, :size], zero[:, :0])[1]
+    log_det = eliminate(short.transition[:size, :size], zero[:, :1])[1]
 
     def double(_: Array, half: tuple[RiccatiFlow, Array]) -> tuple[RiccatiFlow, Array]:
         flow, log_scale = half

@@ -24,7 +24,7 @@ def square_root(matrix: Matrix) -> Matrix:
 
 
 def lambert(matrix: Matrix) -> Matrix:
-    """The W with W exp(W) = matrix, or NaN if an eigenvalue lies below -1/e."""
+    """The W with W exp(W) = matrix, or NaN for an eigenvalue near the branch point or below."""
     return _inverse_of(lambda w: matmul(w, modest_exponential(w)), _scalar_lambert, matrix)
 
 

@@ -51,6 +51,15 @@ def test_kalman_bucy_solves_its_equations_at_any_gap(seed):
         assert_allclose(getattr(out, name), getattr(expected, name), rtol=1e-8, atol=1e-9)
 
 
+def test_kalman_bucy_with_eight_states():
+    system, ts = random_system(0, d=8, m=3), np.array([0.2, 0.4, 1.5])
+    ys = np.random.default_rng(0).normal(size=(3, 3))
+    out = jf.filter(jf.KalmanBucy(), diffusions.linear(system), ys, ts=ts)
+    expected = diffusions.bucy_equations(system, ys, ts)
+    for name in ("mean", "var", "log_likelihoods"):
+        assert_allclose(getattr(out, name), getattr(expected, name), rtol=1e-8, atol=1e-9)
+
+
 def test_a_sharp_sensor_and_a_long_gap_reach_the_algebraic_solution():
     s = SimpleNamespace(**vars(diffusions.PLANE) | {"R": 1e-10 * diffusions.PLANE.R})
     out = jf.filter(jf.KalmanBucy(), diffusions.linear(s), [[100.0, 50.0]], ts=[100.0])

@@ -148,12 +148,15 @@ def observe_masses(
     loss, one = ExpectedLoss(losses), jnp.ones_like(share)
     (end, status), evidence = KL().step_with_evidence(loss, law, one)
     if not isinstance(metric, KL):
+        bayes = end.probs
 
         def size(law: Categorical) -> Array:
             finite = jnp.where(jnp.isfinite(losses), law.probs, 0)
             values = jnp.where(finite > 0, losses, 0)
-            deviations = values - jnp.vdot(finite, values) / finite.sum()
-            return jnp.sqrt(jnp.vdot(finite, deviations**2)) / 2
+            deviations = jnp.where(finite > 0, values - jnp.vdot(finite, values) / finite.sum(), 0)
+            # A state that is rare so far, but that the data favour, must grow in small steps too.
+            favoured = jnp.vdot(bayes, jnp.clip(deviations, -1e4, 0) ** 8) ** (1 / 8)
+            return jnp.maximum(jnp.sqrt(jnp.vdot(finite, deviations**2)), favoured / 2) / 2
 
         end, moved = in_small_steps(model, lambda law, h: metric.step(loss, law, h), size, law)
         status = first_failure(status, moved)

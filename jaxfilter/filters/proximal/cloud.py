@@ -11,10 +11,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ...distributions import AbstractDistribution, Gaussian, Particles
+from ...distributions.weighted import AbstractWeighted
 from ...models import Model, Row
 from ...models.continuous import Span
-from ...numerics.linalg import diagonal, whitening
-from ...numerics.quadrature import even_normal_points
+from ...numerics.linalg import diagonal, matmul, matvec, whitening
 from ...numerics.random import require_key
 from ...numerics.status import Status, first_failure, flag
 from ...numerics.transport import safe_log
@@ -23,22 +23,29 @@ from ..base import Key, Survey
 from ..continuous import around, diffusion_of, known_prior, usual_row
 from .base import Progress, as_update, observe_masses
 from .drift import Drift, require_even_noise
-from .entropic import MOST_POINTS, Entropic, Nodes
-from .information import KL
-from .nodes import AbstractEntropicFilter, as_transport, free_energy
+from .entropic import (
+    MOST_POINTS,
+    MOST_RIM_MASS,
+    WITHOUT_ITERATION,
+    Entropic,
+    Layout,
+    landing,
+    rim_mass,
+)
+from .information import BAYES
+from .nodes import AbstractEntropicFilter, as_transport, free_energy, frozen_after
 from .steps import AbstractMetric, Step
 
-_BAYES, _WITHOUT_ITERATION = KL(), Entropic()
 _NODES = {1: 256, 2: 1024}
 _LEAST_ESS = {1: 4, 2: 24}
-_RIM_MASS = 0.02
+_MOST_MISSED = 0.05
 _MOST_FROZEN = 0.02
 
 
 class Masses(eqx.Module):
     """The carry: nodes with a column each, their masses and volumes, and the mean of the prior.
 
-    `frozen` is the share of the recent noise that was too fine for the nodes.
+    `frozen` is the share of the recent motion that was too fine for the nodes.
     """
 
     columns: Float[Array, "d n"]
@@ -72,9 +79,9 @@ class ProximalCloud(AbstractEntropicFilter):
     def __init__(
         self,
         n: int | None = None,
-        metric: AbstractMetric = _BAYES,
+        metric: AbstractMetric = BAYES,
         substeps: int = 1,
-        transport: Entropic = _WITHOUT_ITERATION,
+        transport: Entropic = WITHOUT_ITERATION,
     ) -> None:
         self.n = None if n is None else as_count(n, "n", minimum=16)
         self.metric = as_update(metric, self)
@@ -102,7 +109,7 @@ class ProximalCloud(AbstractEntropicFilter):
     def init(self, model: Model, key: Key = None) -> Masses:
         prior = known_prior(model, key, self)
         n, zero = self.n or _NODES.get(prior.size, 0), jnp.zeros_like(prior.mean[0])
-        nodes, missed = Nodes.of(prior.mean, prior.cov, n), zero
+        nodes, missed = _layout(prior, n), zero
         columns, log_volumes = nodes.columns, nodes.log_volumes
         if isinstance(prior, Gaussian):
             masses = jnp.exp(-1.5 * jnp.sum(nodes.white**2, axis=0))
@@ -114,8 +121,9 @@ class ProximalCloud(AbstractEntropicFilter):
         else:
             log_prob: Any = getattr(prior, "log_prob")  # noqa: B009
             masses = jnp.exp(jax.vmap(log_prob, 1)(columns) + log_volumes)
-            missed = jnp.abs(masses.sum() - 1)
-        status = flag(missed > 0.05, Status.UNRESOLVED)
+            var = matvec((columns - prior.mean[:, None]) ** 2, masses)
+            missed = jnp.abs(jnp.append(var / prior.var, masses.sum()) - 1).max()
+        status = flag(missed > _MOST_MISSED, Status.UNRESOLVED)
         return Masses(columns, masses / masses.sum(), log_volumes, prior.mean, zero, zero, status)
 
     def belief(self, carry: Masses) -> Particles:
@@ -127,9 +135,12 @@ class ProximalCloud(AbstractEntropicFilter):
 
     def diffuse(self, model: Model, carry: Masses, row: Row, span: Span) -> Step:
         dynamics, h, sources = diffusion_of(model, self), span.length, carry.columns
-        drift = Drift(dynamics, span.middle, row, carry.origin)
-        ahead = sources + h * dynamics.drifts(sources, span.middle, row)
-        nodes = Nodes.around(ahead, carry.masses, h * drift.intensity)
+        # Measured from nearby, the potential stays small enough for single precision.
+        drift = Drift(dynamics, span.middle, row, matvec(sources, carry.masses))
+        noise = h * drift.intensity
+        ahead = landing(lambda x: h * dynamics.drifts(x, span.middle, row), sources, carry.masses)
+        shifts = matvec(jnp.abs(ahead - sources), carry.masses)
+        nodes = Layout.around(ahead, carry.masses, noise, len(carry.masses))
         if drift.has_rest:
             sources += h * drift.rests(sources + h / 2 * drift.rests(sources))
         root = jnp.sqrt(self.transport.ratio * h) * drift.root
@@ -140,10 +151,13 @@ class ProximalCloud(AbstractEntropicFilter):
             carry.masses,
         )
         needed = lax.stop_gradient(nodes.needed(diagonal(root).prod()))
-        renewed = lax.stop_gradient(jnp.max(diagonal(h * drift.intensity) / (nodes.root**2).sum(1)))
-        frozen = carry.frozen + renewed * ((needed > len(masses)).astype(h.dtype) - carry.frozen)
+        lost, var = (needed > len(masses)).astype(h.dtype), (nodes.root**2).sum(axis=1)
+        frozen = frozen_after(carry.frozen, lost, diagonal(noise), shifts, var)
         status = first_failure(
-            self.validity(drift), flag(frozen > _MOST_FROZEN, Status.FROZEN), status
+            self.validity(drift),
+            flag(frozen > _MOST_FROZEN, Status.FROZEN),
+            flag(rim_mass(len(sources), masses) > MOST_RIM_MASS, Status.UNRESOLVED),
+            status,
         )
         moved = Masses(
             nodes.columns, masses, nodes.log_volumes, carry.origin, frozen, needed, carry.status
@@ -167,26 +181,47 @@ class ProximalCloud(AbstractEntropicFilter):
         drift = Drift(diffusion_of(model, self), Span.of(row).end, row, carry.origin)
         logs = safe_log(carry.masses) - carry.log_volumes
         energy = free_energy(drift, drift.potentials(carry.columns), carry.masses, logs)
-        size, count = carry.columns.shape
-        radii = (even_normal_points(size, count) ** 2).sum(axis=0)
-        rim = radii >= sorted(radii)[-2 if size == 1 else -8]
-        boundary_mass = lax.stop_gradient(jnp.sum(jnp.where(rim, carry.masses, 0)))
+        boundary_mass = rim_mass(len(carry.columns), carry.masses)
         on_nodes = carry.log_volumes[0] > -jnp.inf
         status = first_failure(
-            carry.status, flag(on_nodes & (boundary_mass > _RIM_MASS), Status.UNRESOLVED)
+            carry.status, flag(on_nodes & (boundary_mass > MOST_RIM_MASS), Status.UNRESOLVED)
         )
         diagnostics = {"free_energy": energy, "boundary_mass": boundary_mass}
         return status, diagnostics | {"nodes_needed": carry.needed}
 
     def _needed(self, model: Model, rows: Row) -> Float[Array, ""]:
-        """Enough for the prior, widened by the noise of the run or of one unit of time."""
+        """Enough for the prior, widened by the noise that may gather between observations."""
         require_even_noise(model, usual_row(rows), self)
         if not isinstance(model.prior, AbstractDistribution):
             return jnp.asarray(jnp.nan)
         prior = known_prior(model, None, self)
         row, span = self.shortest_step(model, prior, rows)
         drift = Drift(diffusion_of(model, self), span.start, row, prior.mean)
-        widest = prior.cov + jnp.minimum(rows.dt.sum(), 1) * drift.intensity
+        first, elapsed = _layout(prior, 1).root, jnp.cumsum(rows.dt)
+        seen = lax.cummax(jnp.where(rows.observed.any(axis=1), elapsed, 0))
+        unseen = jnp.max(elapsed - jnp.roll(seen, 1).at[0].set(0))
+        cov = matmul(first, first.T)
+        time = jnp.maximum(_spreading_time(drift, cov, unseen), jnp.minimum(elapsed[-1], 1))
         root = jnp.sqrt(self.transport.ratio * span.length) * drift.root
-        needed = Nodes.of(prior.mean, widest, 1).needed(diagonal(root).prod())
+        needed = Layout.of(prior.mean, cov + time * drift.intensity, 1).needed(
+            diagonal(root).prod()
+        )
         return jnp.maximum(needed, _NODES[prior.size])
+
+
+def _layout(prior: AbstractDistribution, n: int) -> Layout:
+    if isinstance(prior, AbstractWeighted):
+        return Layout.around(prior.nodes.T, prior.weights, 0, n)
+    return Layout.of(prior.mean, prior.cov, n)
+
+
+def _spreading_time(drift: Drift, cov: Float[Array, "d d"], longest: Array) -> Float[Array, ""]:
+    """How long the noise widens a law before the drift holds it, up to `longest`."""
+
+    def is_free(time: Array) -> Array:
+        widths = jnp.sqrt(diagonal(cov + time * drift.intensity))
+        below, above = (jax.vmap(drift)(drift.centre[None] + jnp.diag(s * widths)) for s in (-1, 1))
+        return jnp.any(time * diagonal(below - above) < 1.5 * widths)
+
+    times = longest * 0.8 ** jnp.arange(64, dtype=longest.dtype)
+    return jnp.max(jnp.where(jax.vmap(is_free)(times), times, 0))

@@ -1,17 +1,28 @@
 """The Wasserstein step on masses, with an entropic cost (Caluya and Halder 2020)."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from ...distributions import GridDensity, Particles
 from ...numerics.implicit import fixed_point
-from ...numerics.linalg import clipped_root, diagonal, epsilon, identity_like, inner, matmul, matvec
+from ...numerics.linalg import (
+    clipped_root,
+    diagonal,
+    epsilon,
+    identity_like,
+    inner,
+    map_and_sum,
+    matmul,
+    matvec,
+    whitening,
+)
 from ...numerics.quadrature import even_normal_points
 from ...numerics.status import Status, first_failure, flag
 from ...numerics.transport import GridKernel, PointKernel, safe_log
@@ -22,8 +33,11 @@ from .steps import AbstractMetric, Step
 
 MOST_POINTS = 2**15
 _NODES_PER_KERNEL = {1: 12, 2: 24}
+# Twice E |z|⁸ under the standard normal law.
+_USUAL_EIGHTH_MOMENT = {1: 210, 2: 768}
 # The share of a step's variance that the grid may lose.
 MOST_FROZEN = 0.01
+MOST_RIM_MASS = 0.02
 
 
 class Entropic(AbstractMetric):
@@ -100,14 +114,22 @@ class Entropic(AbstractMetric):
 
     def _on_cloud(self, functional: FreeEnergy, start: Any, h: Array, width: Array) -> Step:
         sources, masses, theta = start.points.T, start.weights, functional.temperature
-        ahead = sources - h * jax.vmap(jax.grad(functional.energy.at), 1, 1)(sources)
+        slopes = jax.vmap(jax.grad(functional.energy.at), 1, 1)
+        ahead = landing(lambda columns: -h * slopes(columns), sources, masses)
         noise = identity_like(sources)
-        nodes = Nodes.around(ahead, masses, 2 * theta * h * noise)
+        nodes = Layout.around(ahead, masses, 2 * theta * h * noise, len(masses))
         energies = jax.vmap(functional.energy.at, 1)(nodes.columns) / theta
         kernel = nodes.kernel(sources, noise / width)
         masses, status = self.transport(kernel, energies, nodes.log_volumes, masses)
-        status = first_failure(nodes.status(width ** len(noise)), status)
+        status = first_failure(
+            flag(nodes.needed(width ** len(noise)) > len(masses), Status.FROZEN),
+            flag(rim_mass(len(noise), masses) > MOST_RIM_MASS, Status.UNRESOLVED),
+            status,
+        )
         return Step(Particles(nodes.columns.T, safe_log(masses)), status)
+
+
+WITHOUT_ITERATION = Entropic()
 
 
 def frozen_share(widths: Float[Array, " d"]) -> Float[Array, ""]:
@@ -116,7 +138,17 @@ def frozen_share(widths: Float[Array, " d"]) -> Float[Array, ""]:
     return jnp.minimum(4 * exponent * jnp.exp(-exponent), 1)
 
 
-class Nodes(NamedTuple):
+def landing(
+    shifts: Callable[[Array], Array], sources: Float[Array, "d n"], masses: Float[Array, " n"]
+) -> Float[Array, "d n"]:
+    """Roughly where an implicit step takes each source, given the `shifts` of an explicit one."""
+    ahead = sources + shifts(sources)
+    # Far from rest, the two steps may differ by many times the width of the law.
+    at_means = shifts(jnp.stack([matvec(ahead, masses), matvec(sources, masses)], axis=1))
+    return ahead + at_means[:, :1] - at_means[:, 1:]
+
+
+class Layout(NamedTuple):
     """A cloud's nodes: evenly spread normal points, at twice the law's own scale."""
 
     mean: Float[Array, " d"]
@@ -124,20 +156,23 @@ class Nodes(NamedTuple):
     white: Float[Array, "d n"]
 
     @classmethod
-    def of(cls, mean: Float[Array, " d"], cov: Float[Array, "d d"], n: int) -> "Nodes":
-        if len(mean) > 2 or n > MOST_POINTS:
-            raise ValueError(
-                f"A proximal cloud takes up to {MOST_POINTS:,} nodes in one or two dimensions; got "
-                f"{n:,} in {len(mean)}. Beyond two it diverges: use BranchingFilter."
-            )
+    def of(cls, mean: Float[Array, " d"], cov: Float[Array, "d d"], n: int) -> "Layout":
+        _check_size(len(mean), n)
         white = jnp.asarray(even_normal_points(len(mean), n), mean.dtype)
         return cls(mean, clipped_root(cov), white)
 
     @classmethod
-    def around(cls, columns: Float[Array, "d n"], masses: Array, noise: Array) -> "Nodes":
+    def around(cls, columns: Float[Array, "d n"], masses: Array, noise: Any, n: int) -> "Layout":
+        """Stretched by the eighth moment, so as to reach any mode with over 2e-4 of the mass."""
+        _check_size(len(columns), n)
         mean = matvec(columns, masses)
         deviations = columns - mean[:, None]
-        return cls.of(mean, inner(deviations * masses[None, :], deviations) + noise, len(masses))
+        cov = inner(deviations * masses[None, :], deviations) + noise
+        squares = map_and_sum(jnp.square, matmul(whitening(clipped_root(cov)), deviations))
+        tails, usual = masses * jnp.minimum(squares, 1e4) ** 3, _USUAL_EIGHTH_MOMENT[len(mean)]
+        moment = jnp.maximum(jnp.vdot(tails, squares), usual)
+        directions = inner(deviations * tails[None, :], deviations) / moment
+        return cls.of(mean, cov + ((moment / usual) ** 0.25 - 1) * directions, n)
 
     @property
     def columns(self) -> Float[Array, "d n"]:
@@ -159,5 +194,15 @@ class Nodes(NamedTuple):
         """How many nodes resolve a kernel, given the determinant of its root."""
         return _NODES_PER_KERNEL[len(self.mean)] * diagonal(self.root).prod() / kernel_volume
 
-    def status(self, kernel_volume: Float[Array, ""]) -> Int[Array, ""]:
-        return flag(self.needed(kernel_volume) > self.white.shape[1], Status.FROZEN)
+
+def rim_mass(size: int, masses: Float[Array, " n"]) -> Float[Array, ""]:
+    """The mass on the outermost nodes of a `Layout`."""
+    return lax.stop_gradient(masses[0] + masses[-1] if size == 1 else masses[-8:].sum())
+
+
+def _check_size(size: int, n: int) -> None:
+    if size > 2 or n > MOST_POINTS:
+        raise ValueError(
+            f"A proximal cloud takes up to {MOST_POINTS:,} nodes in one or two dimensions; got "
+            f"{n:,} in {size}. Beyond two it diverges: use BranchingFilter."
+        )

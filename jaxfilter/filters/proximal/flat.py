@@ -20,7 +20,7 @@ from ..density.priors import are_even, spacings
 from .functionals import Dirichlet, ExpectedLoss, FreeEnergy, Penalised, as_scalar
 from .steps import AbstractMetric, Step
 
-_MOST_ITERATIONS = 10**6
+_MOST_ITERATIONS, _PATIENCE = 10**6, 100
 
 
 class Euclidean(AbstractMetric):
@@ -50,12 +50,16 @@ class Euclidean(AbstractMetric):
 
 
 class _Iterate(NamedTuple):
+    """`least` is the smallest error so far, and `idle` counts the steps since, once `done`."""
+
     x: Array
     slope: Array
     rate: Array
     growth: Array
     done: Array
     number: Array
+    least: Array
+    idle: Array
 
 
 def _forward_backward(
@@ -79,12 +83,20 @@ def _forward_backward(
         done |= stalled & (last.rate > eps**0.6)
         done &= (last.growth < 1.5) | (last.rate > 0.25)
         broken = ~jnp.isfinite(norm(x) + turned) | (rate < eps**2)
-        number = jnp.where(broken, _MOST_ITERATIONS, last.number + 1)
-        return _Iterate(x, now, rate, rate / last.rate, done & ~broken, number)
+        done = last.done | (done & ~broken)
+        # Small components go on until each has converged, or the rounding of others stops them.
+        each = jnp.abs(x - last.x) <= last.rate * eps**0.75 * (jnp.abs(x) + jnp.abs(x - origin))
+        error = jnp.where(done, moved / last.rate, jnp.inf)
+        idle = jnp.where(done & (error >= last.least), last.idle + 1, 0)
+        finished = broken | (done & each.all()) | (idle > _PATIENCE)
+        number = jnp.where(finished, _MOST_ITERATIONS, last.number + 1)
+        return _Iterate(
+            x, now, rate, rate / last.rate, done, number, jnp.fmin(error, last.least), idle
+        )
 
-    two = jnp.full((), 2, x.dtype)
-    first = _Iterate(x, slope(x), two * eps**0.5, two, jnp.array(False), jnp.int32(0))
-    return lax.while_loop(lambda it: ~it.done & (it.number < _MOST_ITERATIONS), iterate, first)
+    two, zero = jnp.full((), 2, x.dtype), jnp.int32(0)
+    first = _Iterate(x, slope(x), two * eps**0.5, two, jnp.array(False), zero, two * jnp.inf, zero)
+    return lax.while_loop(lambda last: last.number < _MOST_ITERATIONS, iterate, first)
 
 
 class L2(AbstractMetric):

@@ -43,14 +43,13 @@ from ..gaussian.linearised import Linearised, gaussian, observe
 from .base import AbstractProximalFilter, Progress, as_update, in_small_steps, paced
 from .drift import Drift
 from .functionals import ExpectedLoss, FreeEnergy, Quadratic
-from .information import KL, FisherRao
+from .information import BAYES, KL, FisherRao
 from .steps import AbstractMetric, Step
 from .transforms import stationary_cov
 from .wasserstein import Wasserstein, slide
 
 Matrix = Float[Array, "d d"]
 
-_BAYES = KL()
 # A step that adds the share r to a variance adds r / 4 of that too little.
 _PACE, _LEAST_PART = 1 / 32, 2.0**-10
 
@@ -105,7 +104,7 @@ class ProximalGaussian(AbstractProximalFilter):
 
     def __init__(
         self,
-        metric: AbstractMetric = _BAYES,
+        metric: AbstractMetric = BAYES,
         substeps: int = 1,
         order: int | None = None,
         stationary: bool = False,
@@ -177,7 +176,7 @@ class ProximalGaussian(AbstractProximalFilter):
         else:
             observation, curvature = model.observation, None
             loss = ExpectedLoss(lambda x: -observation.log_likelihoods(x[None], row), self.order)
-            (end, status), evidence = _BAYES.step_with_evidence(loss, law, share)
+            (end, status), evidence = BAYES.step_with_evidence(loss, law, share)
 
         def size(law: Gaussian) -> Array:
             hessian = curvature

@@ -16,7 +16,7 @@ from ...distributions.grid import mesh
 from ...models import Model, Row
 from ...models.continuous import Span
 from ...models.observations import AbstractGaussianObservation
-from ...numerics.linalg import diagonal, identity_like, invert_lower, matmul, sandwich
+from ...numerics.linalg import diagonal, identity_like, invert_lower, matmul, matvec, sandwich
 from ...numerics.status import Status, first_failure, flag
 from ...numerics.transport import GridKernel, safe_log
 from ...numerics.trees import as_count, as_float, as_sizes
@@ -27,14 +27,13 @@ from ..density.priors import masses_on, spacings
 from ..gaussian.linearised import Linearised
 from .base import Progress, as_update, observe_masses
 from .drift import Drift, require_even_noise
-from .entropic import MOST_FROZEN, Entropic, frozen_share
-from .information import KL
-from .nodes import AbstractEntropicFilter, as_transport, free_energy
+from .entropic import MOST_FROZEN, WITHOUT_ITERATION, Entropic, frozen_share
+from .information import BAYES
+from .nodes import AbstractEntropicFilter, as_transport, free_energy, frozen_after
 from .steps import AbstractMetric, Step
 
 Matrix = Float[Array, "d d"]
 
-_BAYES, _WITHOUT_ITERATION = KL(), Entropic()
 _NODES_PER_AXIS = {1: 256, 2: 128, 3: 40}
 _MOST_PER_AXIS, _MOST_NODES, _LEAST_PER_AXIS = 4096, 2**22, 32
 _PROBES_PER_AXIS = 9
@@ -43,7 +42,7 @@ _PROBES_PER_AXIS = 9
 class Sheared(eqx.Module):
     """The carry: a grid over z, in which the noise is uncorrelated, and x = `shear` z.
 
-    The grid's `blur` is the share of the recent noise that was too fine for it.
+    The grid's `blur` is the share of the recent motion that was too fine for it.
     """
 
     grid: Grid
@@ -63,11 +62,12 @@ class Sheared(eqx.Module):
 
 
 class _Plan(NamedTuple):
-    """The nodes and, for dynamics that never change, V there and the usual step's kernel."""
+    """The nodes and, for dynamics that never change, V and |f| there and the usual kernel."""
 
     blank: Sheared
     columns: Float[Array, "d n"]
     potentials: Float[Array, "..."] | None
+    speeds: Float[Array, "d n"] | None
     kernel: GridKernel | None
     share: Float[Array, ""]
 
@@ -105,9 +105,9 @@ class ProximalGrid(AbstractEntropicFilter):
         self,
         n: Any = None,
         bounds: Any = None,
-        metric: AbstractMetric = _BAYES,
+        metric: AbstractMetric = BAYES,
         substeps: int = 1,
-        transport: Entropic = _WITHOUT_ITERATION,
+        transport: Entropic = WITHOUT_ITERATION,
         tol: Any = 1e-4,
     ) -> None:
         self.n = None if n is None else as_sizes(n, "n", minimum=5)
@@ -143,13 +143,14 @@ class ProximalGrid(AbstractEntropicFilter):
         blank = self._blank(model, row) if carry is None else carry
         span, columns = self.usual_span(model, blank, row), blank.columns
 
-        def build(row: Row) -> tuple[Array, GridKernel]:
+        def build(row: Row) -> tuple[Array, Array, GridKernel]:
             drift = Drift(diffusion_of(model, self), Span.of(row).middle, row, blank.origin)
             potentials, kernel = drift.potentials(columns), self._kernel(blank, drift, span.length)
             g = -potentials.reshape(blank.grid.masses.shape) * int(drift.is_split) / 2
-            return potentials, kernel.tilted(g) if self.transport.is_direct else kernel
+            kernel = kernel.tilted(g) if self.transport.is_direct else kernel
+            return potentials, _speeds(blank, drift), kernel
 
-        built = (None, None) if varies_by_row(build, row) else build(row)
+        built = (None, None, None) if varies_by_row(build, row) else build(row)
         return with_plan(self, _Plan(blank, columns, *built, span.share))
 
     def init(self, model: Model, key: Key = None) -> Sheared:
@@ -185,8 +186,13 @@ class ProximalGrid(AbstractEntropicFilter):
         noise = lax.stop_gradient(span.length * sandwich(carry.unshear, drift.intensity))
         grid, var = grid.moved_to(masses)
         lost = frozen_share(jnp.sqrt(self.transport.ratio * diagonal(noise)) / spacings(grid.axes))
-        renewed = -jnp.expm1(-jnp.max(diagonal(noise) / (var + spacings(grid.axes) ** 2 / 12)))
-        grid = replace(grid, blur=grid.blur + renewed * (lost - grid.blur))
+        speeds = _speeds(carry, drift) if plan is None else plan.speeds
+        assert speeds is not None
+        shifts, var = (
+            span.length * matvec(speeds, masses.ravel()),
+            var + spacings(grid.axes) ** 2 / 12,
+        )
+        grid = replace(grid, blur=frozen_after(grid.blur, lost, diagonal(noise), shifts, var))
         scales = jnp.sqrt(jnp.outer(diagonal(noise), diagonal(noise)))
         status = first_failure(
             self.validity(drift),
@@ -288,3 +294,9 @@ class ProximalGrid(AbstractEntropicFilter):
 
     def _with_nodes(self, n: Any) -> "ProximalGrid":
         return ProximalGrid(n, self.bounds, self.metric, self.substeps, self.transport, self.tol)
+
+
+def _speeds(carry: Sheared, drift: Drift) -> Float[Array, "d n"]:
+    """|f| along each axis of the grid."""
+    drifts = drift.dynamics.drifts(carry.columns, drift.t, drift.row)
+    return jnp.nan_to_num(jnp.abs(matmul(carry.unshear, drifts)))

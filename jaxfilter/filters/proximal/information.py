@@ -32,7 +32,7 @@ from .steps import AbstractMetric, Step, self_consistent
 
 _SERVES = "ExpectedLoss, and a Gaussian, GridDensity, Particles or Categorical"
 _MOST_VARIATIONAL_COMPONENTS = 32
-# The corrected weight falls with the loss only above u = -2. This much mass may end up below.
+# The corrected weight falls with the loss only above u = -2. This much of Bayes's may lie below.
 _INVERTED_MASS = 1e-3
 
 
@@ -56,6 +56,9 @@ class KL(AbstractMetric):
         masses, evidence = weigh_masses(start.weights, -h * functional.on_nodes(start))
         impossible = flag(evidence == -jnp.inf, Status.ZERO_WEIGHTS)
         return Step(start.with_weights(masses), impossible), evidence
+
+
+BAYES = KL()
 
 
 class FisherRao(AbstractMetric):
@@ -88,8 +91,9 @@ class FisherRao(AbstractMetric):
         masses, losses = jnp.where(possible, start.weights, 0), jnp.where(possible, losses, 0)
         masses /= masses.sum()
         u = losses - jnp.vdot(masses, losses)
+        bayes, _ = weigh_masses(masses, -u)
+        inverted = self.corrected and jnp.sum(jnp.where(u < -2, bayes, 0)) > _INVERTED_MASS
         masses = _on_the_sphere(masses, u + u**2 / 4 if self.corrected else u)
-        inverted = self.corrected and jnp.sum(jnp.where(u < -2, masses, 0)) > _INVERTED_MASS
         status = first_failure(
             flag(~possible.any(), Status.ZERO_WEIGHTS), flag(inverted, Status.NO_MINIMUM)
         )

@@ -21,6 +21,8 @@ from .entropic import Entropic
 _MOST_REGULARISATION = 4
 # Gaps too short for the nodes may make up this share of the time.
 _SHORT_GAPS = 1e-3
+# At the usual ten steps to a time constant, an implicit step would lag by 5%.
+_FINER = 4
 
 
 class AbstractEntropicFilter(AbstractProximalFilter):
@@ -35,7 +37,8 @@ class AbstractEntropicFilter(AbstractProximalFilter):
         # A shear has no time constant, but it has one against the shape of the noise.
         drift = lax.stop_gradient(Drift(model.dynamics, row.dt, row, self.probes(carry)[0]))
         matrix = matmul(whitening(drift.root), matmul(jax.jacfwd(drift)(drift.centre), drift.root))
-        return jnp.maximum(count, steps_for(jnp.nan_to_num(row_sum_norm(matrix)) * row.dt))
+        time_constants = jnp.nan_to_num(row_sum_norm(matrix)) * row.dt
+        return jnp.maximum(count, steps_for(_FINER * time_constants))
 
     def usual_span(self, model: Model, carry: object, row: Row) -> Span:
         count = self.count(model, carry, row, model.is_observed_continuously)
@@ -63,6 +66,17 @@ def as_transport(transport: object) -> Entropic:
     if not isinstance(transport, Entropic):
         raise TypeError(f"`transport` must be jf.proximal.Entropic(); got {describe(transport)}.")
     return require_corrected(transport)
+
+
+def frozen_after(
+    frozen: Array, lost: Array, noise: Array, shifts: Array, var: Array
+) -> Float[Array, ""]:
+    """The share of the recent motion that the nodes have lost, after a step that loses `lost`.
+
+    The step counts by how far its noise and its mean absolute shift change a law of this variance.
+    """
+    renewed = -jnp.expm1(-jnp.max(noise / var + shifts / jnp.sqrt(var)))
+    return lax.stop_gradient(frozen + renewed * (lost - frozen))
 
 
 def free_energy(

@@ -13,6 +13,7 @@ from ...models.coefficients import check_matrix
 from ...numerics.integrators import exponential
 from ...numerics.linalg import (
     cholesky,
+    identity_like,
     invert_gram,
     matmul,
     sandwich,
@@ -83,8 +84,14 @@ def _frame(*given: Any) -> tuple[Frame, Array]:
     matrix, diffusion, t = cast(given, float_type(given))
     cov, exists = stationary_cov(matrix, Factored(diffusion).dense())
     temperature = jnp.trace(cov) / len(cov)
-    root = square_root(cov / temperature)
-    transform = invert_gram(small_cholesky(root))
+    transform = root = identity_like(cov)
+    # With mixed units, the second pass takes out the rounding of the first.
+    for _ in range(2):
+        factor = square_root(sandwich(transform, cov / temperature))
+        root, transform = (
+            matmul(root, factor),
+            matmul(invert_gram(small_cholesky(factor)), transform),
+        )
     matrix = matmul(matmul(transform, matrix), root)
     symmetric = symmetrise(matrix)
     if t is not None:

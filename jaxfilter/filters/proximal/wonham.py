@@ -15,10 +15,8 @@ from ..continuous import reusing, usual_row, varies_by_row, with_plan
 from ..finite import Wonham
 from .base import AbstractProximalFilter, Progress, as_update, observe_masses
 from .flat import moved_by, resolvent
-from .information import KL
+from .information import BAYES
 from .steps import AbstractMetric, Step
-
-_BAYES = KL()
 
 
 class _Plan(NamedTuple):
@@ -40,7 +38,7 @@ class ProximalWonham(AbstractProximalFilter):
     substeps: int = eqx.field(static=True)
     plan: _Plan | None = eqx.field(repr=False)
 
-    def __init__(self, metric: AbstractMetric = _BAYES, substeps: int = 1) -> None:
+    def __init__(self, metric: AbstractMetric = BAYES, substeps: int = 1) -> None:
         self.metric = as_update(metric, self)
         self.substeps = as_count(substeps, "substeps")
         self.plan = None
