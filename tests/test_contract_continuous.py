@@ -151,7 +151,7 @@ FILTERS = [
     Entry(jf.EnsembleKalmanBucy(500, jf.TransportForm()), 0.01, samples=True),
     Entry(jf.ProximalGaussian(substeps=8), 0.01),
     Entry(jf.ProximalGaussian(jf.proximal.FisherRao(), substeps=8), 0.01),
-    Entry(jf.ProximalGrid(80, (-5.5, 5.5)), 0.03, Stepped(), angles=False),
+    Entry(jf.ProximalGrid(104), 0.03, Stepped(), angles=False),
     Entry(jf.ProximalCloud(640), 0.03, Stepped(), angles=False),
     Entry(jf.ProximalWonham(substeps=8), 0.01, Chain(), angles=False),
 ]
