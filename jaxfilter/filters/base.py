@@ -98,6 +98,10 @@ class AbstractFilter(eqx.Module):
         """The method, with any sizes that follow from the values of the model and the times."""
         return self
 
+    def refined(self, status: Status) -> "AbstractFilter | None":
+        """A larger method to try, after the sizes that `sized` chose have failed in this way."""
+        return None
+
     def for_rows(self, model: Model, rows: Row, carry: Any) -> "AbstractFilter":
         """The method, holding what a call's rows can share. `carry` is None unless resuming."""
         return self

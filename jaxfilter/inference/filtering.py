@@ -70,13 +70,16 @@ def filter(
         if not isinstance(value, kind):
             raise TypeError(f"`{name}` must be {example}; got {describe(value)}.")
     model, data = read_data(model, ys, ts, t0, inputs, state and state.time)
-    method = method.sized(partial(_survey, method, model, data), state and state.carry)
-    arguments = method, model, data, save, key if state is None else None, state
-    # Inside `jit` even constant arguments give traced results.
-    if progress and not is_traced((arguments, jnp.zeros(()))):
-        result = _filter_in_chunks(*arguments)
-    else:
-        result = _filter_at_once(*arguments)
+    sized = method.sized(partial(_survey, method, model, data), state and state.carry)
+    while True:
+        arguments = sized, model, data, save, key if state is None else None, state
+        # Inside `jit` even constant arguments give traced results.
+        in_chunks = progress and not is_traced((arguments, jnp.zeros(())))
+        result = (_filter_in_chunks if in_chunks else _filter_at_once)(*arguments)
+        if sized is method or state is not None or is_traced(result.status):
+            break
+        if (sized := sized.refined(Status(int(result.status)))) is None:
+            break
     if throw:
         raise_if_failed(result.status, result.failed_at)
     return result
@@ -165,7 +168,8 @@ def _check_resumable(job: _Job, state: State) -> None:
         )
     except (AssertionError, ValueError) as error:
         raise ValueError(
-            "`state` comes from another method, model size or precision than this call's."
+            "`state` comes from another method, model size or precision than this call's. To "
+            "change a size such as `n`, filter again from the first row."
         ) from error
 
 

@@ -14,7 +14,7 @@ from jax.scipy.sparse.linalg import gmres
 from jaxtyping import Array, Bool, Float
 
 from .linalg import diagonal, eliminate, epsilon, identity_like, matvec, solve_definite
-from .loops import without_closure
+from .loops import any_in_batch, without_closure
 from .rules import with_rule
 
 Map = Callable[[Array], Array]
@@ -81,8 +81,13 @@ def fixed_point(step: Map, start: Float[Array, "*shape"]) -> Solved:
     return Solved(root_of(lambda x: x - step(x), x, solve_iteratively), change <= tol)
 
 
-def minimise(objective: Map, start: Float[Array, " n"]) -> Solved:
-    """A local minimum by damped Newton steps, for an objective and a curvature of order one."""
+def minimise(
+    objective: Map, start: Float[Array, " n"], is_doubtful: Map, second_start: Callable[[], Array]
+) -> Solved:
+    """A local minimum by damped Newton steps, for an objective and a curvature of order one.
+
+    After a failure or a minimum that `is_doubtful`, it starts once more, and keeps the lower.
+    """
     value_of, eps = frozen(objective, start), epsilon(start)
 
     def slopes(x: Array) -> tuple[Array, tuple[Array, Array]]:
@@ -104,9 +109,24 @@ def minimise(objective: Map, start: Float[Array, " n"]) -> Solved:
             jnp.where(jnp.isfinite(value), count + 1, _MOST_NEWTON_STEPS),
         )
 
-    x, _, done, _ = lax.while_loop(
-        lambda state: ~state[2] & (state[3] < _MOST_NEWTON_STEPS),
-        attempt,
-        (lax.stop_gradient(start), jnp.zeros((), start.dtype), jnp.array(False), jnp.int32(0)),
+    def search(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        best, least, _, tries = state
+        first = lax.cond(any_in_batch(tries > 0), elsewhere, lambda: best)
+        x, _, done, _ = lax.while_loop(
+            lambda state: ~state[2] & (state[3] < _MOST_NEWTON_STEPS),
+            attempt,
+            (first, jnp.zeros((), start.dtype), jnp.array(False), jnp.int32(0)),
+        )
+        value = jnp.where(done, value_of(x), jnp.inf)
+        # The margin keeps rounding from choosing between equal minima.
+        lower = (tries == 0) | (value < least - 0.01)
+        again = (tries == 0) & (~done | doubt(x))
+        return jnp.where(lower, x, best), jnp.where(lower, value, least), again, tries + 1
+
+    doubt, elsewhere = frozen(is_doubtful, start), frozen(second_start)
+    x, least, _, _ = lax.while_loop(
+        lambda state: state[2],
+        search,
+        (lax.stop_gradient(start), jnp.zeros((), start.dtype), jnp.array(True), jnp.int32(0)),
     )
-    return Solved(root_of(jax.grad(objective), x, solve_densely), done)
+    return Solved(root_of(jax.grad(objective), x, solve_densely), least < jnp.inf)

@@ -51,6 +51,7 @@ class Status(enum.IntEnum):
     NOT_STATIONARY = 36
     UNEVEN_GRID = 37
     TAKES_NO_DATA = 38
+    GAP_TOO_LONG = 39
 
     @property
     def message(self) -> str:
@@ -150,8 +151,9 @@ _MESSAGES = {
     Status.AT_BOUNDARY: "probability has reached the edge of the grid. Widen `bounds`",
     Status.UNRESOLVED: (
         "the density has finer detail or longer tails than the nodes or basis functions can hold. "
-        "Raise `n`, or fit them to the posterior: `bounds` for a grid, `centre` and `scale` "
-        "for SpectralFilter. If the prior is a TiltedGaussian, check that it is integrable"
+        "Look for an outlier. Raise `n`, or fit them to the posterior: `bounds` for a grid, "
+        "`centre` and `scale` for SpectralFilter. In place of a cloud, try ProximalGrid. If the "
+        "prior is a TiltedGaussian, check that it is integrable"
     ),
     Status.BLURRED: (
         "drift outruns noise across a cell, and the grid's own diffusion has widened the density. "
@@ -174,8 +176,9 @@ _MESSAGES = {
         "shorter `dt` or `window`, and pathwise=False shorter gaps"
     ),
     Status.NO_MINIMUM: (
-        "a proximal step found no minimum. Shorten the step. A loss or a potential must be smooth: "
-        "give a kink to `Penalised`, or use KL() on a grid or a cloud, which takes any loss"
+        "a proximal step found no minimum. Shorten the step, or update under KL(). A loss or a "
+        "potential must be smooth: give a kink to `Penalised`, or use KL() on a grid or a cloud, "
+        "which takes any loss"
     ),
     Status.FROZEN: (
         "the nodes lie further apart than the noise of one step reaches, so the density would stop "
@@ -193,6 +196,10 @@ _MESSAGES = {
         "this step needs evenly spaced nodes, which on an angle fill the whole turn"
     ),
     Status.TAKES_NO_DATA: "Liouville takes no observations. Use jf.propagate, or ParticleFilter",
+    Status.GAP_TOO_LONG: (
+        "one gap needs more steps than this method takes. Divide it with rows of NaN. GridFilter "
+        "takes fewer on a coarser grid, and Kalman crosses any gap of a linear model at once"
+    ),
     Status.DEGENERATE: (
         "this method needs a belief whose covariance is positive definite. Give every component "
         "of the prior some variance, and a transport ensemble more members than components"

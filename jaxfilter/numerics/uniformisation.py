@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from .linalg import epsilon
 from .loops import repeat
+from .status import Status, flag
 
 _TAIL = 1e-13
 _MOST_TERMS, _BLOCK = 2**20, 16
@@ -20,10 +21,11 @@ def uniformise(
     duration: Array,
     masses: Float[Array, "*shape"],
     watched: Float[Array, "*shape"],
-) -> tuple[Float[Array, "*shape"], Float[Array, ""]]:
-    """exp(A h) p, given `change(p)` = A p and the largest exit rate. NaN past 2²⁰ terms.
+) -> tuple[Float[Array, "*shape"], Float[Array, ""], Int[Array, ""]]:
+    """exp(A h) p, given `change(p)` = A p and the largest exit rate.
 
-    The partial sums trace the flow, and the second result is their largest `watched` mass.
+    The partial sums trace the flow, and the second result is their largest `watched` mass. The
+    third is a status.
     """
     length = lax.stop_gradient(duration)
     # A chain at rest still needs terms for its derivatives.
@@ -48,10 +50,11 @@ def uniformise(
         )
         return rest, own, lax.stop_gradient(jnp.maximum(most, jnp.vdot(watched, rest)))
 
-    terms = jnp.minimum(count, _MOST_TERMS).astype(jnp.int32)
+    terms = jnp.where(count <= _MOST_TERMS, count, 0).astype(jnp.int32)
     start = masses, jnp.ones_like(expected), jnp.zeros_like(expected)
     flowed, _, most = repeat(add_block, -(-terms // _BLOCK), _MOST_TERMS // _BLOCK, start)
-    return jnp.where(count > _MOST_TERMS, jnp.nan, jnp.maximum(flowed, 0)), most
+    status = flag(jnp.isfinite(expected) & (count > _MOST_TERMS), Status.GAP_TOO_LONG)
+    return jnp.where(count <= _MOST_TERMS, jnp.maximum(flowed, 0), jnp.nan), most, status
 
 
 def _count_terms(expected: Float[Array, ""], tail: float) -> Float[Array, ""]:

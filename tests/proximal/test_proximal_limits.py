@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import linalg
+from scipy import linalg, stats
 
 import jaxfilter as jf
 from jaxfilter import proximal as px
@@ -94,3 +94,48 @@ def test_a_whole_power_written_as_a_float_is_smooth():
         return jf.propagate(jf.ProximalGrid(64, (-3, 3)), system, [0.5]).mean
 
     assert_allclose(mean(lambda x: jnp.power(x, 3.0)), mean(lambda x: x**3), rtol=1e-5)
+
+
+def test_a_sensor_that_levels_off_is_not_ignored_under_a_wide_prior():
+    sensor = jf.NonlinearObservation(lambda x, t, u: jnp.tanh(x[0]), 0.01)
+    x = np.linspace(-2, 3, 5001)
+    for mean, var in (0.0, 16.0), (0.0, 400.0), (10.0, 16.0):
+        model = jf.Model(jf.Gaussian(mean, var), jf.LinearSDE(-0.1, 0.3), sensor)
+        out = jf.filter(jf.ProximalGaussian(), model, [0.3])
+        density = stats.norm.pdf(x, mean, var**0.5) * stats.norm.pdf(0.3, np.tanh(x), 0.1)
+        centre = np.average(x, weights=density)
+        assert_allclose(out.mean[0], centre, atol=0.002)
+        assert_allclose(out.var[0], np.average((x - centre) ** 2, weights=density), rtol=0.05)
+        assert_allclose(out.log_likelihood, np.log(np.trapezoid(density, x)), atol=0.02)
+
+
+def _relaxing(noise=0.1):
+    return jf.Model(
+        jf.Gaussian(0.0, 1.0), jf.LinearSDE(-1.0, 1.0), jf.LinearObservation(1.0, noise)
+    )
+
+
+def test_a_long_gap_keeps_short_steps_or_is_refused():
+    method = jf.ProximalGrid(96, (-6, 6))
+    assert_allclose(jf.propagate(method, _relaxing(), [1000.0]).var[0], 0.5, rtol=0.015)
+    for refusing in method, jf.GridFilter():
+        with pytest.raises(jf.FilterError, match="GAP_TOO_LONG"):
+            jf.propagate(refusing, _relaxing(), [1e5])
+
+
+@pytest.mark.parametrize(
+    ("method", "noise", "gap"), [(jf.ProximalGrid(), 0.1, 1e-3), (jf.ProximalCloud(), 1e-4, 1)]
+)
+def test_derived_sizes_grow_for_a_short_gap_or_a_sharp_sensor(method, noise, gap):
+    data = {"ys": [0.3, -0.2, 0.5, 0.6], "ts": [0, 1, 2, 2 + gap]}
+    out, exact = (jf.filter(m, _relaxing(noise), **data) for m in (method, jf.Kalman()))
+    assert_allclose((out.mean - exact.mean) / exact.var**0.5, 0, atol=0.02)
+    assert_allclose(out.var, exact.var, rtol=0.02)
+
+
+def test_a_stream_may_begin_with_a_row_that_has_no_gap():
+    ys, ts, state = np.array([0.3, -0.2, 0.5]), np.arange(3) / 2, None
+    for y, t in zip(ys, ts, strict=True):
+        out = jf.filter(jf.ProximalGrid(bounds=(-5, 5)), _relaxing(), [y], ts=[t], state=state)
+        state = out.state
+    assert_allclose(out.mean[0], jf.filter(jf.Kalman(), _relaxing(), ys, ts=ts).mean[-1], atol=2e-3)

@@ -112,11 +112,12 @@ class GridFilter(AbstractSplittingFilter):
     def move(self, model: Model, carry: Grid, row: Row, span: Span) -> tuple[Grid, Int[Array, ""]]:
         stencil = self.plan and self.plan.stencil
         stencil = stencil or build_stencil(diffusion_of(model, self), carry.axes, span.middle, row)
-        masses, rim = stencil.evolve(carry.masses, span.length, carry.rim())
+        masses, rim, evolved = stencil.evolve(carry.masses, span.length, carry.rim())
         moved, var = carry.moved_to(masses)
         blur = _blur(*lax.stop_gradient((moved, var, stencil.noises, span.length)))
         status = first_failure(
             carry.check(self.tol, rim, flag(stencil.skewed, Status.SKEWED_GRID)),
+            evolved,
             flag(~(self.blur > 0), Status.INVALID_SETTING),
             flag(blur > self.blur, Status.BLURRED),
         )

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from ...distributions.grid import mesh
 from ...models import Row
@@ -39,8 +39,8 @@ class Stencil(eqx.Module):
 
     def evolve(
         self, masses: Float[Array, "*shape"], duration: Array, watched: Float[Array, "*shape"]
-    ) -> tuple[Float[Array, "*shape"], Float[Array, ""]]:
-        """The chain's exact flow, and about the most mass on `watched` along the way."""
+    ) -> tuple[Float[Array, "*shape"], Float[Array, ""], Int[Array, ""]]:
+        """The chain's exact flow, about the most mass on `watched` along the way, and a status."""
 
         def change(masses: Array) -> Array:
             framed = _framed(masses, self.angles)

@@ -28,6 +28,7 @@ from .steps import AbstractMetric, Step
 
 # A carry, the log-likelihood that it has gathered, and a status.
 Progress = tuple[Any, Float[Array, ""], Int[Array, ""]]
+Crossing = Callable[[Span, Progress], Progress]
 
 # Fisher-Rao steps follow Bayes' rule only while they are small. Along a path, the rows are too.
 _PACE_ON_A_PATH, _PACE_AT_ONE_TIME = 1 / 8, 1 / 64
@@ -56,6 +57,13 @@ class AbstractProximalFilter(AbstractContinuousFilter):
     def count(self, model: Model, carry: Any, row: Row, observing: bool) -> Int[Array, ""]:
         return count_spans(model, row, self.probes(carry) if observing else None)
 
+    def cover(
+        self, model: Model, row: Row, count: Int[Array, ""], cross: Crossing, start: Progress
+    ) -> Progress:
+        """Apply `cross` to each span of the gap in turn."""
+        assert isinstance(model.dynamics, AbstractContinuousDynamics)
+        return model.dynamics.cover(row, count, cross, start)
+
     def part(self, span: Span, index: Any = 0) -> Span:
         """One of the `substeps` of a span."""
         length = span.length / self.substeps
@@ -81,8 +89,7 @@ class AbstractProximalFilter(AbstractContinuousFilter):
             )
 
         def cover() -> Progress:
-            assert isinstance(model.dynamics, AbstractContinuousDynamics)
-            return model.dynamics.cover(row, self.count(model, carry, row, observing), cross, start)
+            return self.cover(model, row, self.count(model, carry, row, observing), cross, start)
 
         start = carry, jnp.zeros_like(row.dt), jnp.int32(Status.OK)
         found = cover() if observing else lax.cond(row.dt > 0, cover, lambda: start)

@@ -33,10 +33,11 @@ from .entropic import (
     rim_mass,
 )
 from .information import BAYES
-from .nodes import AbstractEntropicFilter, as_transport, free_energy, frozen_after
+from .nodes import TOO_FEW_NODES, AbstractEntropicFilter, as_transport, free_energy, frozen_after
 from .steps import AbstractMetric, Step
 
 _NODES = {1: 256, 2: 1024}
+_MOST_RETRIED = 2048
 _LEAST_ESS = {1: 4, 2: 24}
 _MOST_MISSED = 0.05
 _MOST_FROZEN = 0.02
@@ -100,6 +101,12 @@ class ProximalCloud(AbstractEntropicFilter):
                 f"{MOST_POINTS:,}. Lengthen `dt`, narrow the prior, or use ProximalGrid."
             )
         n = int(needed) if isinstance(carry, Masses) else 128 * math.ceil(needed / 128)
+        return ProximalCloud(n, self.metric, self.substeps, self.transport)
+
+    def refined(self, status: Status) -> "ProximalCloud | None":
+        if status not in TOO_FEW_NODES or self.n is None or self.n >= _MOST_RETRIED:
+            return None
+        n = min(4 * self.n, _MOST_RETRIED)
         return ProximalCloud(n, self.metric, self.substeps, self.transport)
 
     def for_rows(self, model: Model, rows: Row, carry: Masses | None) -> "ProximalCloud":

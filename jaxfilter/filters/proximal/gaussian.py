@@ -179,11 +179,16 @@ class ProximalGaussian(AbstractProximalFilter):
             (end, status), evidence = BAYES.step_with_evidence(loss, law, share)
 
         def size(law: Gaussian) -> Array:
-            hessian = curvature
-            if hessian is None:
-                hessian = loss.under(law.mean, clipped_root(law.cov), jax.hessian(loss.at))
-            squeeze = share * matmul(law.cov, hessian)
-            return jnp.sqrt(jnp.abs(jnp.sum(squeeze * squeeze.T)))
+            def squared(hessian: Array) -> Array:
+                squeeze = share * matmul(law.cov, hessian)
+                return jnp.abs(jnp.sum(squeeze * squeeze.T))
+
+            def at(x: Array) -> Array:
+                return squared(jax.hessian(loss.at)(x))
+
+            if curvature is not None:
+                return jnp.sqrt(squared(curvature))
+            return jnp.sqrt(loss.under(law.mean, clipped_root(law.cov), at))
 
         moved = Status.OK
         if isinstance(metric, FisherRao):

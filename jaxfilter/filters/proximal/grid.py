@@ -29,13 +29,14 @@ from .base import Progress, as_update, observe_masses
 from .drift import Drift, require_even_noise
 from .entropic import MOST_FROZEN, WITHOUT_ITERATION, Entropic, frozen_share
 from .information import BAYES
-from .nodes import AbstractEntropicFilter, as_transport, free_energy, frozen_after
+from .nodes import TOO_FEW_NODES, AbstractEntropicFilter, as_transport, free_energy, frozen_after
 from .steps import AbstractMetric, Step
 
 Matrix = Float[Array, "d d"]
 
 _NODES_PER_AXIS = {1: 256, 2: 128, 3: 40}
 _MOST_PER_AXIS, _MOST_NODES, _LEAST_PER_AXIS = 4096, 2**22, 32
+_MOST_RETRIED = {1: 1024, 2: 256, 3: 48}
 _PROBES_PER_AXIS = 9
 
 
@@ -137,6 +138,12 @@ class ProximalGrid(AbstractEntropicFilter):
                 "`bounds`, lengthen `dt`, or use GridFilter."
             )
         return self._with_nodes(counts)
+
+    def refined(self, status: Status) -> "ProximalGrid | None":
+        assert self.n is not None
+        most = _MOST_RETRIED[len(self.n)]
+        counts = tuple(max(n, min(n * (4 if len(self.n) == 1 else 2), most)) for n in self.n)
+        return self._with_nodes(counts) if status in TOO_FEW_NODES and counts != self.n else None
 
     def for_rows(self, model: Model, rows: Row, carry: Sheared | None) -> "ProximalGrid":
         row = usual_row(rows)
@@ -286,11 +293,13 @@ class ProximalGrid(AbstractEntropicFilter):
             density += jnp.where(rows.observed.any(), share * sharpest, 0)
         lengths = jnp.stack([axis[-1] - axis[0] for axis in coarse.grid.axes])
         usual = _NODES_PER_AXIS[len(lengths)]
-        prior = getattr(model.prior, "cov", None)
+        needed, prior = 1 + lengths * jnp.sqrt(density), getattr(model.prior, "cov", None)
         if prior is None:
-            return jnp.maximum(1 + lengths * jnp.sqrt(density), usual)
+            return jnp.maximum(needed, usual)
         for_prior = 2 * lengths / jnp.sqrt(diagonal(sandwich(coarse.unshear, prior)))
-        return jnp.maximum(1 + lengths * jnp.sqrt(density), jnp.minimum(for_prior, usual))
+        # The first row of a stream may show no step yet.
+        least = jnp.where(span.length > 0, jnp.minimum(for_prior, usual), usual)
+        return jnp.maximum(needed, least)
 
     def _with_nodes(self, n: Any) -> "ProximalGrid":
         return ProximalGrid(n, self.bounds, self.metric, self.substeps, self.transport, self.tol)

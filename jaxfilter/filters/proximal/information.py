@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -32,6 +33,8 @@ from .steps import AbstractMetric, Step, self_consistent
 
 _SERVES = "ExpectedLoss, and a Gaussian, GridDensity, Particles or Categorical"
 _MOST_VARIATIONAL_COMPONENTS = 32
+# The variance of log(q / posterior) under q, past which a narrow start is tried as well.
+_MOST_MISFIT, _PROBES, _NARROW = 0.25, 512, 0.02
 # The corrected weight falls with the loss only above u = -2. This much of Bayes's may lie below.
 _INVERTED_MASS = 1e-3
 
@@ -120,7 +123,25 @@ def _variational(
         a, b = unpack(x)
         return distance(a, b) + h * expected.under(start.mean + matvec(root, a), matmul(root, b))
 
-    found, converged = minimise(objective, jnp.zeros(size * (size + 3) // 2, root.dtype))
+    def surprise(z: Array) -> Array:
+        """Minus the log posterior at μ₀ + L z."""
+        return short_sum(z**2) / 2 + h * expected.at(start.mean + matvec(root, z))
+
+    def is_doubtful(x: Array) -> Array:
+        # A loss that levels off can hide a narrow posterior between the nodes.
+        a, b = unpack(x)
+        misfit = ExpectedLoss(lambda w: surprise(a + matvec(b, w)) - short_sum(w**2) / 2)
+        frame = jnp.zeros_like(a), identity_like(b)
+        level = misfit.under(*frame)
+        return misfit.under(*frame, lambda w: (misfit.at(w) - level) ** 2) > _MOST_MISFIT
+
+    def at_the_likeliest_probe() -> Array:
+        probes = jnp.asarray(2 * np.random.default_rng(0).normal(size=(_PROBES, size)), root.dtype)
+        best = probes[jnp.argmin(jnp.nan_to_num(jax.vmap(surprise)(probes), nan=jnp.inf))]
+        return zeros.at[:size].set(best).at[size : 2 * size].set(math.log(_NARROW))
+
+    zeros = jnp.zeros(size * (size + 3) // 2, root.dtype)
+    found, converged = minimise(objective, zeros, is_doubtful, at_the_likeliest_probe)
     a, b = unpack(found)
     law = gaussian(start.mean + matvec(root, a), sandwich(root, matmul(b, b.T)))
     return Step(law, flag(~converged, Status.NO_MINIMUM)), -objective(found)

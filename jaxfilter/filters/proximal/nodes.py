@@ -10,10 +10,11 @@ from ...models import LinearSDE, Model, Row
 from ...models.continuous import Span, steps_for
 from ...models.resolution import count_spans
 from ...numerics.linalg import matmul, row_sum_norm, whitening
+from ...numerics.loops import repeat
 from ...numerics.status import Status, first_failure, flag
 from ...numerics.trees import describe
 from ..continuous import diffusion_of, usual_row
-from .base import AbstractProximalFilter, require_corrected
+from .base import AbstractProximalFilter, Crossing, Progress, require_corrected
 from .drift import Drift
 from .entropic import Entropic
 
@@ -22,7 +23,8 @@ _MOST_REGULARISATION = 4
 # Gaps too short for the nodes may make up this share of the time.
 _SHORT_GAPS = 1e-3
 # At the usual ten steps to a time constant, an implicit step would lag by 5%.
-_FINER = 4
+_FINER, _MOST_STEPS = 4, 2**16
+TOO_FEW_NODES = Status.FROZEN, Status.UNRESOLVED
 
 
 class AbstractEntropicFilter(AbstractProximalFilter):
@@ -40,8 +42,24 @@ class AbstractEntropicFilter(AbstractProximalFilter):
         time_constants = jnp.nan_to_num(row_sum_norm(matrix)) * row.dt
         return jnp.maximum(count, steps_for(_FINER * time_constants))
 
+    def cover(
+        self, model: Model, row: Row, count: Int[Array, ""], cross: Crossing, start: Progress
+    ) -> Progress:
+        if not isinstance(model.dynamics, LinearSDE):
+            return super().cover(model, row, count, cross, start)
+        # Other methods move exactly, and may stretch their steps. These would swell the variance.
+        too_long = flag(count > _MOST_STEPS, Status.GAP_TOO_LONG)
+        return repeat(
+            lambda number, state: cross(Span.of(row, number, count), state),
+            jnp.where(too_long == 0, count, 0),
+            _MOST_STEPS,
+            (*start[:2], first_failure(start[2], too_long)),
+        )
+
     def usual_span(self, model: Model, carry: object, row: Row) -> Span:
         count = self.count(model, carry, row, model.is_observed_continuously)
+        if isinstance(model.dynamics, LinearSDE):
+            return self.part(Span.of(row, 0, jnp.where(count > _MOST_STEPS, 1, count)))
         return self.part(diffusion_of(model, self).span(row, count))
 
     def shortest_step(self, model: Model, carry: object, rows: Row) -> tuple[Row, Span]:

@@ -72,6 +72,8 @@ def _read(metric: Any, functional: Any, start: Any, h: Any) -> tuple[Any, ...]:
         functional = as_function(functional, "functional", "x")
     if not isinstance(start, AbstractDistribution):
         start = as_float(start, "start")
+    if isinstance(h, int | float) and not h > 0:
+        raise ValueError(f"`h` must be positive; got {h}.")
     # Making an array of a plain float would take a third of a small step's time.
     return metric, functional, start, h if type(h) is float else as_float(h, "h", scalar=True)
 
