@@ -39,8 +39,8 @@ class RandomPopulation(AbstractPopulation):
     Their number varies about n. Slots that stand empty have zero weight.
 
     Args:
-        capacity: The number of slots. The default, n + 4√n, overflows in about one selection of
-            10¹⁰ or fewer for n ≥ 100. Overflow and extinction set a status.
+        capacity: The number of slots. The default, a little over n + 4√n, overflows in about one
+            selection of 10¹⁰ or fewer for n ≥ 100. Overflow and extinction set a status.
     """
 
     capacity: int | None = eqx.field(static=True)
@@ -51,14 +51,13 @@ class RandomPopulation(AbstractPopulation):
     def slots(self, n: int) -> int:
         if self.capacity is not None and self.capacity < n:
             raise ValueError(f"`capacity` must be at least n = {n}; got {self.capacity}.")
-        return self.capacity or n + math.ceil(4 * math.sqrt(n))
+        # XLA vectorises a loop on CPU only if its threads get equal shares.
+        return self.capacity or 48 * math.ceil((n + 4 * math.sqrt(n)) / 48)
 
     def select(self, key: PRNGKeyArray, log_weights: Float[Array, " slots"], n: int) -> Selection:
         slots, level = len(log_weights), jax.nn.logsumexp(log_weights) - math.log(n)
-        shares = jnp.exp(log_weights - level)
-        extra = uniform(key, (slots,), jnp.float32).astype(shares.dtype) < shares - jnp.floor(
-            shares
-        )
+        shares, draws = jnp.exp(log_weights - level), uniform(key, (slots,), jnp.float32)
+        extra = draws.astype(shares.dtype) < shares - jnp.floor(shares)
         counts = shares.astype(jnp.int32) + extra.astype(jnp.int32)
         total = counts.sum(dtype=jnp.int32)
         status = first_failure(
