@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from oracles import assert_lowers
 from scipy import linalg, stats
 
 import jaxfilter as jf
@@ -56,3 +57,22 @@ def test_what_liouville_cannot_do_is_refused():
         jf.filter(jf.Liouville(order=2), MARS, [1e5])
     with pytest.raises(jf.FilterError, match="DEGENERATE"):
         jf.propagate(jf.Liouville(order=2), jf.zoo.mars_entry(prior_std=[0, 1, 1e-3]), [1])
+
+
+def test_liouville_keeps_the_contract_of_a_method():
+    def run(rate, ts, **options):
+        system = jf.Gaussian(1.0, 0.25), jf.SDE(lambda x, t, u: -rate * x, dt=0.01)
+        return jf.propagate(jf.Liouville(order=3), system, ts, **options)
+
+    def summary(rate):
+        out = run(rate, [0.5, 1.0])
+        return jnp.stack([out.mean[-1, 0], out.state.carry.log_density[1]])
+
+    rates = np.array([0.5, 2.0, np.nan])
+    slopes = jax.jit(jax.vmap(jax.jacrev(summary)))(rates)
+    assert_allclose(slopes[:2], np.c_[-np.exp(-rates[:2]), [1, 1]], rtol=1e-3)
+    assert jax.vmap(lambda rate: run(rate, [1.0]).status)(rates).tolist() == [0, 0, 1]
+    resumed = run(2.0, [1.0], state=run(2.0, [0.5]).state)
+    assert_allclose(resumed.mean[0, 0], summary(2.0)[0], rtol=1e-12)
+    with jax.enable_x64(False):
+        assert_lowers(jax.jacrev(summary), np.float32(1))
