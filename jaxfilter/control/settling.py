@@ -98,7 +98,11 @@ def settle(heat: Heat, flow: Flow, tol: Any, max_steps: int) -> Schedule:
     gains = jnp.where(is_sound(run.root), gain, jnp.nan)[None]
     spread = jnp.where(is_sound(run.root), run.reading.spread, jnp.inf)
     verdict = audit(problem, heat.survey, gains, spread)
-    status = first_failure(verdict.status, flag(~settled, Status.NOT_CONVERGED))
+    # Rounding can stall a covariance that grows without bound, just short of singular.
+    stalled = ~settled & ~is_sound(run.root, 0.3)
+    status = first_failure(
+        verdict.status, flag(stalled, Status.NOT_STABILISED), flag(~settled, Status.NOT_CONVERGED)
+    )
 
     first_calls = heat.survey.calls + flow.first_calls
     steps = jnp.minimum(marks, run.steps).astype(root.dtype)
@@ -117,10 +121,15 @@ def settle(heat: Heat, flow: Flow, tol: Any, max_steps: int) -> Schedule:
     )
 
 
-def is_sound(root: Matrix) -> Bool[Array, ""]:
-    """Whether the covariance is finite, and far enough from singular to be inverted."""
+def is_sound(root: Matrix, digits: float = 0.6) -> Bool[Array, ""]:
+    """Whether the covariance is finite, and far enough from singular to be inverted.
+
+    The root's pivots may lose this share of their `digits`.
+    """
     smallest = float(jnp.finfo(root.dtype).tiny) ** 0.4
-    return jnp.all(diagonal(root) > jnp.maximum(epsilon(root) ** 0.6 * row_norms(root), smallest))
+    return jnp.all(
+        diagonal(root) > jnp.maximum(epsilon(root) ** digits * row_norms(root), smallest)
+    )
 
 
 def _run(problem: Problem, flow: Flow, tol: Any, marks: Array) -> _Review:

@@ -187,7 +187,7 @@ def test_an_unresolved_series_has_a_status():
     ("method", "message"),
     [
         (jf.GridFilter((9, 9)), "`n` must be one number or 1"),
-        (jf.GridFilter(10**9), "2²⁵ nodes"),
+        (jf.GridFilter(10**9), "33,554,432 nodes"),
         (jf.GridFilter(9, (1, 2, 3)), "`bounds` must have shape"),
         (jf.SpectralFilter(10**4), "at most 256"),
     ],

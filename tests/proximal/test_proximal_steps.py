@@ -372,7 +372,8 @@ def test_the_frames_that_make_a_gradient_flow():
         ((px.Entropic(), px.FreeEnergy(bowl), START, 1), TypeError, "GridDensity or Particles"),
         ((px.KL(), px.ExpectedLoss(lambda x: x), START, 1), ValueError, "one number"),
         ((px.KL(), px.ExpectedLoss([1, 2]), jf.Categorical([1]), 1), ValueError, "1 nodes"),
-        ((px.Euclidean(), bowl, MEAN, -1), jf.FilterError, "INVALID_SETTING"),
+        ((px.Euclidean(), bowl, MEAN, -1), ValueError, "`h` must be positive"),
+        ((px.Euclidean(), bowl, MEAN, jnp.array(-1.0)), jf.FilterError, "INVALID_SETTING"),
         ((px.Wasserstein(), px.FreeEnergy(lambda x: -x @ x), START, 1), jf.FilterError, "NO_MIN"),
         ((px.L2(), px.Dirichlet(), jf.GridDensity([0, 1, 3], [1, 1, 1]), 1), ValueError, "UNEVEN"),
         (
