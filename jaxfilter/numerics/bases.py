@@ -22,7 +22,7 @@ def polynomials(z: Float[Array, "d ..."], degree: int) -> Float[Array, "b ..."]:
 
 def hermite_products(components: Sequence[Array], powers: np.ndarray) -> list[Array]:
     """For each row of `powers`, the product of the components' polynomials of those degrees."""
-    table = [_hermite(component, powers.max(initial=1)) for component in components]
+    table = [_hermite(component, int(powers.max(initial=1))) for component in components]
     factors = ((table[k][p] for k, p in enumerate(row) if p) for row in powers)
     return [functools.reduce(jnp.multiply, each) for each in factors]
 
