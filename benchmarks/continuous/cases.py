@@ -22,12 +22,16 @@ class Case(NamedTuple):
 
 
 def cases(rng):
+    def stream():
+        # One for each use, so that how often an earlier row was timed does not change the data.
+        return rng.spawn(1)[0]
+
     def fixed(name, size, method, baseline, d, length=1000, kind="well", tolerance=1e-3, **options):
-        system = partial(diffusion, d, length, rng, kind)
+        system = partial(diffusion, d, length, stream(), kind)
         return Case(name, size, method, partial(baseline, **options), system, tolerance)
 
     def sampled(name, method, baseline, d, length, **options):
-        n, baseline = method.n, partial(baseline, n=method.n, rng=rng, **options)
+        n, baseline = method.n, partial(baseline, n=method.n, rng=stream(), **options)
         return fixed(
             name, f"N={n:,}, d={d}", method, baseline, d, length, tolerance=min(15 / n**0.5, 0.4)
         )
@@ -44,7 +48,7 @@ def cases(rng):
             f"{k} states",
             jf.Wonham(),
             deterministic.wonham,
-            partial(chain, k, 10_000, rng),
+            partial(chain, k, 10_000, stream()),
             1e-9,
         )
     for d in (2, 16):
@@ -84,7 +88,7 @@ def cases(rng):
             tolerance=0.01,
         )
     for k in (4, 64):
-        system = partial(chain, k, 10_000, rng)
+        system = partial(chain, k, 10_000, stream())
         yield Case(
             "ProximalWonham", f"{k} states", jf.ProximalWonham(), proximal.wonham, system, 1e-9
         )
