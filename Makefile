@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-full test-exhaustive lint bench bench-continuous bench-proximal bench-control
+.PHONY: run test test-full test-exhaustive lint bench bench-accelerator bench-continuous bench-proximal bench-control
 
 run: .venv/has-core
 	$(BIN)/jaxfilter run configs/nile.toml
@@ -28,6 +28,11 @@ lint: .venv/has-lint
 
 bench: .venv/has-core
 	$(BIN)/python -m benchmarks $(ROWS)
+
+# Install JAX's plugin for the accelerator into .venv first.
+bench-accelerator: .venv/has-core
+	$(BIN)/python -m pip install --quiet dynamax cuthbert 'numba>=0.64'
+	$(BIN)/python -m benchmarks.accelerator $(ROWS)
 
 bench-continuous: .venv/has-core
 	$(BIN)/python -m benchmarks.continuous $(ROWS)

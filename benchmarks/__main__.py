@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .rows import ROWS
+from .rows import ROWS, difference
 
 ROOT = Path(__file__).parent.parent
 # The JAX peers share this interpreter, and so its JAX. The other two pin an older NumPy.
@@ -56,12 +56,6 @@ def measure_in_turns(name, seed, rounds):
         return turns[0][library] | times
 
     return {library: best(library) for library in libraries}
-
-
-def difference(answer, reference):
-    """The largest difference in any part of an answer, relative to that part's largest entry."""
-    parts = zip(answer, reference, strict=True)
-    return np.max([np.abs(np.subtract(a, b)).max() / np.abs(b).max() for a, b in parts])
 
 
 def main():

@@ -26,20 +26,18 @@ class Row:
     gradient: bool = False
     missing: float = 0.0
     varying: bool = False
-
-    @property
-    def float64(self):
-        return self.kind != "particle"
+    float64: bool = True
 
 
 def _kalman(title, size, width, length, peers=("statsmodels", "dynamax", "cuthbert"), **options):
-    return Row(title, "kalman", peers, 1e-6, length, size, width, **options)
+    agreement = 1e-6 if options.get("float64", True) else 1e-3
+    return Row(title, "kalman", peers, agreement, length, size, width, **options)
 
 
 def _particle(title, members, peers=("cuthbert", "particles"), **options):
     # The answer is a log-likelihood near -200, whose standard deviation is about 7 / √N.
     agreement = 0.25 / np.sqrt(members * options.get("batch", 1)) + 1e-4
-    return Row(title, "particle", peers, agreement, 200, members=members, **options)
+    return Row(title, "particle", peers, agreement, 200, members=members, float64=False, **options)
 
 
 def _ensemble(title, size, members, length, peers):
@@ -66,6 +64,15 @@ ROWS = {
     ),
     "enkf-400": _ensemble("Same, d=400, N=100, T=100", 400, 100, 100, ("cuthbert", "dapper")),
 }
+# Sizes that fill an accelerator.
+LARGE_ROWS = {
+    "kalman-sweep": _kalman(
+        "Kalman, d=4, 10⁵ models × T=200, float32", 4, 2, 200, _JAX, batch=10**5, float64=False
+    ),
+    "kalman-long": _kalman("Kalman, d=4, T=10⁶, float32", 4, 2, 10**6, _JAX, float64=False),
+    "particle-1e7": _particle("Particle filter, T=200, N=10⁷", 10**7),
+    "particle-1e7-always": _particle("Same, resampling at every step", 10**7, threshold=1.0),
+}
 
 
 def make_data(row, seed=0):
@@ -73,12 +80,19 @@ def make_data(row, seed=0):
     return makers[row.kind](row, np.random.default_rng(seed))
 
 
+def difference(answer, reference):
+    """The largest difference in any part of an answer, relative to that part's largest entry."""
+    parts = zip(answer, reference, strict=True)
+    return np.max([np.abs(np.subtract(a, b)).max() / np.abs(b).max() for a, b in parts])
+
+
 def _linear_data(row, rng):
-    """A random stable system with a standard normal prior, or a stack of different ones."""
+    """A random stable system with a standard normal prior, or a stack of 1,000 in rotation."""
     if not row.batch:
         return _linear_system(row, rng)
-    systems = [vars(_linear_system(row, rng)) for _ in range(row.batch)]
-    return SimpleNamespace(**{name: np.stack([s[name] for s in systems]) for name in systems[0]})
+    systems = [vars(_linear_system(row, rng)) for _ in range(1000)]
+    chosen = np.arange(row.batch) % len(systems)
+    return SimpleNamespace(**{k: np.stack([s[k] for s in systems])[chosen] for k in systems[0]})
 
 
 def _linear_system(row, rng):

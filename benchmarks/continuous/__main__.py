@@ -26,7 +26,8 @@ def compare(case):
     start = time.perf_counter()
     out = jax.block_until_ready(ours())
     first = time.perf_counter() - start
-    means, variances = theirs().transpose(1, 0, 2)
+    # Two runs of a small particle filter can differ by more than the limit, so take a mean.
+    means, variances = np.mean([theirs() for _ in range(3)], axis=0).transpose(1, 0, 2)
     errors = (out.mean - means) / np.sqrt(variances), out.var / variances - 1
     difference = np.sqrt(np.mean(np.square(errors), axis=(1, 2))).max()
     if not difference < case.tolerance:

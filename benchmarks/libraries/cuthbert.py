@@ -11,7 +11,7 @@ from cuthbert.smc import particle_filter
 from cuthbertlib.resampling import adaptive, systematic
 
 from ..rows import LORENZ, VOLATILITY, lorenz_step, mean_rmse
-from .transforms import kalman_call
+from .transforms import in_parallel, kalman_call
 
 GENERATOR = os.environ.get("PEER_GENERATOR")
 
@@ -30,7 +30,8 @@ def kalman(row, data):
             return H[k] if row.varying else H, jnp.zeros(m), root_r, ys[k]
 
         method = kalman_filter.build_filter(jnp.zeros(d), jnp.eye(d), dynamics, observation)
-        out = cuthbert.filter(method, jnp.arange(row.length), method.init_prepare())
+        rows, start = jnp.arange(row.length), method.init_prepare()
+        out = cuthbert.filter(method, rows, start, parallel=in_parallel(row))
         return out.log_normalizing_constant[-1], out.mean[1:], jnp.sum(out.chol_cov[1:] ** 2, -1)
 
     return kalman_call(row, data, run)
@@ -62,9 +63,14 @@ def particle(row, data):
     if not row.batch:
         single = jax.jit(run)
         return lambda: single(key, ys)
-    # `lax.map` is over three times faster here than `vmap`.
+    # On CPU, one run at a time is over three times faster than `vmap`.
+    together = None if jax.default_backend() == "cpu" else row.batch
+
+    @jax.jit
+    def mapped(keys, ys):
+        return jax.lax.map(lambda key: run(key, ys), keys, batch_size=together).mean()
+
     keys = jax.random.split(key, row.batch)
-    mapped = jax.jit(lambda keys, ys: jax.lax.map(lambda key: run(key, ys), keys).mean())
     return lambda: mapped(keys, ys)
 
 

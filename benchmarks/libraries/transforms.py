@@ -4,6 +4,11 @@ import jax
 import jax.numpy as jnp
 
 
+def in_parallel(row):
+    """Whether a peer should take its parallel scan, which wins on one series on an accelerator."""
+    return jax.default_backend() != "cpu" and not row.batch
+
+
 def kalman_call(row, data, run):
     """`run(F, Q, H, R, ys)` returns the log-likelihood, and each row's mean and variances."""
     arguments = [jnp.asarray(a) for a in (data.F, data.Q, data.H, data.R, data.ys)]
