@@ -64,19 +64,29 @@ def solve_iteratively(operator: Map, right: Float[Array, "*shape"], x: Array) ->
     return lax.custom_linear_solve(operator, right, solve, solve)
 
 
-def fixed_point(step: Map, start: Float[Array, "*shape"]) -> Solved:
-    """Iterate a contraction on values whose scale is about one or more."""
+def fixed_point(step: Map, start: Float[Array, "*shape"], slope: Any = 0.0) -> Solved:
+    """Iterate a contraction on values whose scale is about one or more.
+
+    If the eigenvalues of its Jacobian lie between zero and `slope`, Polyak's momentum hastens it.
+    """
     advance, tol = frozen(step, start), epsilon(start) ** 0.7
+    root = jnp.sqrt(1 - lax.stop_gradient(slope))
+    stride, momentum = (2 / (1 + root)) ** 2, ((1 - root) / (1 + root)) ** 2
 
-    def iterate(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        x, _, count = state
+    def iterate(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        x, before, _, least, count = state
         moved = advance(x)
-        return moved, jnp.max(jnp.abs(moved - x) / (1 + jnp.abs(moved))), count + 1
+        change = jnp.max(jnp.abs(moved - x) / (1 + jnp.abs(moved)))
+        hurried = x + stride * (moved - x) + momentum * (x - before)
+        # Only the plain step is sure to contract, so it takes over whenever progress stalls.
+        hurry = (change < least) & (change > tol) & (count < _MOST_ITERATIONS // 10)
+        return jnp.where(hurry, hurried, moved), x, change, jnp.minimum(change, least), count + 1
 
-    x, change, _ = lax.while_loop(
-        lambda state: (state[1] > tol) & (state[2] < _MOST_ITERATIONS),
+    first, one = lax.stop_gradient(start), jnp.ones((), start.dtype)
+    x, _, change, _, _ = lax.while_loop(
+        lambda state: (state[2] > tol) & (state[4] < _MOST_ITERATIONS),
         iterate,
-        (lax.stop_gradient(start), jnp.ones((), start.dtype), jnp.int32(0)),
+        (first, first, one, one, jnp.int32(0)),
     )
     return Solved(root_of(lambda x: x - step(x), x, solve_iteratively), change <= tol)
 

@@ -299,7 +299,7 @@ class TestEntropic:
         with pytest.raises(jf.FilterError, match="FROZEN.*Raise `n`"):
             ornstein_uhlenbeck(px.Entropic(), 26)
 
-    @pytest.mark.parametrize("ratio", [None, 0.7, 2.0])
+    @pytest.mark.parametrize("ratio", [None, 0.7, 2.0, 30.0])
     def test_the_step_minimises_its_objective(self, ratio):
         axes, theta, h = (np.linspace(-1, 1, 4), np.linspace(0, 1, 3)), 0.8, 0.4
         start = jf.GridDensity(axes, np.random.default_rng(0).random((4, 3)))

@@ -92,7 +92,7 @@ class Entropic(AbstractMetric):
             arriving = jnp.log(kernel.flow(masses, log_volumes + g) + floor) - log_volumes - g
             return -(energies + heat * arriving) / (2 * ratio + heat)
 
-        g, converged = fixed_point(improved, -energies / 2)
+        g, converged = fixed_point(improved, -energies / 2, heat / (2 * ratio + heat))
         status = first_failure(
             flag(~(jnp.asarray(ratio) > 0), Status.INVALID_SETTING),
             flag(~converged, Status.NO_MINIMUM),
