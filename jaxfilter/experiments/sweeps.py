@@ -15,6 +15,7 @@ from jax.extend import core
 from jaxtyping import Array, PRNGKeyArray
 from tqdm import tqdm
 
+from ..numerics.devices import on_cpu
 from ..numerics.random import as_key
 from ..numerics.trees import as_count
 
@@ -164,7 +165,7 @@ def _check_outputs(outputs: list[dict[str, Any]], reserved: set[str]) -> None:
 
 def _chunk_size(jaxpr: Any, total: int, limit: int | None) -> int:
     if limit is None:
-        budget = _CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_BYTES
+        budget = _CPU_CHUNK_BYTES if on_cpu() else _ACCELERATOR_CHUNK_BYTES
         limit = max(budget // _largest_array(jaxpr), 1)
     return math.ceil(total / math.ceil(total / as_count(limit, "chunk_size")))
 

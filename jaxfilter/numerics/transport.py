@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .bases import contract
+from .devices import on_cpu
 from .fusion import computed_once
 from .linalg import epsilon, map_and_sum, matmul, matvec
 from .loops import all_in_batch, split_into_blocks
@@ -145,4 +146,4 @@ def _smallest(x: Array) -> float:
 
 def _block_entries() -> int:
     """A block fits a CPU's cache, and fills an accelerator."""
-    return 2**16 if jax.default_backend() == "cpu" else 2**24
+    return 2**16 if on_cpu() else 2**24

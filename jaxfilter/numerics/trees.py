@@ -15,6 +15,8 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool, Float
 
+from .devices import on_cpu
+
 Tree = TypeVar("Tree")
 
 with jax.ensure_compile_time_eval():
@@ -172,8 +174,7 @@ def compiled(fn: Callable[..., Tree]) -> Callable[..., Tree]:
 
 def _with_wide_vectors(fn: Callable[..., Tree]) -> Callable[..., Tree]:
     """Jit `fn` to use AVX-512 where the CPU has it, as NumPy does. XLA stops at 256 bits."""
-    wide = jax.default_backend() == "cpu"
-    return jax.jit(fn, compiler_options={"xla_cpu_prefer_vector_width": 512} if wide else None)
+    return jax.jit(fn, compiler_options={"xla_cpu_prefer_vector_width": 512} if on_cpu() else None)
 
 
 @jax.tree_util.register_dataclass
