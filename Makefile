@@ -1,5 +1,5 @@
-# Each target sets up what it needs in .venv, from Python 3.11 or later.
-PYTHON ?= python3
+# Each target sets up what it needs in .venv.
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: run test test-full test-exhaustive lint bench bench-accelerator bench-continuous bench-proximal bench-control

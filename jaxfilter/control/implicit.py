@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 from jax.scipy.sparse.linalg import gmres
 from jaxtyping import Array, Float
 
 from ..numerics.lapack import lower_half
 from ..numerics.linalg import epsilon, matmul
+from ..numerics.loops import without_closure
 from ..numerics.rules import with_rule
 from ..numerics.trees import is_float
 
@@ -28,19 +28,18 @@ def with_implicit_derivatives(judge: Callable[[Matrix], Pair], found: Pair, line
     The simulator is differentiated only if the result is. For a `linear` one, moving the root by
     root·E adds E + Eᵀ to the error. Otherwise the fit moves too, and GMRES allows for that.
     """
-    traced = jax.make_jaxpr(judge)(found[0])
+    closed, values = without_closure(judge, found[0])
     # The rule must not close over tracers, so the floats that `judge` does become its arguments.
-    kinds = [is_float(value) for value in traced.consts]
-    floats = [value for value, kind in zip(traced.consts, kinds, strict=True) if kind]
-    others = [value for value, kind in zip(traced.consts, kinds, strict=True) if not kind]
+    kinds = [is_float(value) for value in values]
+    floats = [value for value, kind in zip(values, kinds, strict=True) if kind]
+    others = [value for value, kind in zip(values, kinds, strict=True) if not kind]
 
     def rule(output: Pair, arguments: Any, tangents: Any) -> Pair:
         (root, _), (_, floats, others) = output, arguments
 
-        def again(root: Matrix, floats: list[Any]) -> list[Array]:
+        def again(root: Matrix, floats: list[Any]) -> Pair:
             sources = iter(others), iter(floats)
-            closed = core.ClosedJaxpr(traced.jaxpr, [next(sources[kind]) for kind in kinds])
-            return core.jaxpr_as_fun(closed)(root)
+            return closed([next(sources[kind]) for kind in kinds], root)
 
         with jax.default_matmul_precision("highest"):
             _, (error, gain) = jax.jvp(

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -18,9 +18,6 @@ from ..numerics.loops import all_in_batch
 from ..numerics.status import Status, first_failure
 from ..numerics.trees import cast, compiled, float_type, take
 from .base import AbstractFilter, Info, Key
-
-Plan = TypeVar("Plan")
-Output = TypeVar("Output")
 
 _PRIOR_DRAWS = 2**16
 
@@ -119,7 +116,7 @@ def varies_by_row(fn: Callable[[Row], Any], row: Row) -> bool:
     return depends_on(lambda t_prev, t, u: fn(Row(row.y, t_prev, t, row.dt, u)), *times)
 
 
-def reusing(
+def reusing[Output](
     plan: Any,
     fits: Any,
     span: Span,
@@ -132,5 +129,5 @@ def reusing(
     return lax.cond(all_in_batch(fits & (span.share == plan.share)), lambda: usual(plan), otherwise)
 
 
-def with_plan(method: Plan, plan: Any) -> Plan:
+def with_plan[Plan](method: Plan, plan: Any) -> Plan:
     return eqx.tree_at(lambda m: m.plan, method, plan, is_leaf=lambda leaf: leaf is None)

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ from ..numerics.loops import repeat
 from ..numerics.random import normal
 from .dynamics import AbstractDynamics
 from .row import Row
-
-Carry = TypeVar("Carry")
 
 # A gap that rounding has left just above a multiple of the step takes no extra one.
 _SHRINK, SLACK = 1 - 1e-6, 1e-3
@@ -83,7 +81,7 @@ class AbstractContinuousDynamics(AbstractDynamics):
             return Span.of(row)
         return Span.of(row, number, jnp.minimum(count, self.step_bound))
 
-    def cover(
+    def cover[Carry](
         self, row: Row, count: Int[Array, ""], body: Callable[[Span, Carry], Carry], carry: Carry
     ) -> Carry:
         """Apply `body(span, carry)` to each span of the gap in turn."""

@@ -17,7 +17,7 @@ from ..numerics.linalg import safe_sqrt
 from ..numerics.status import Status, flag, poison
 from ..numerics.trees import as_count, as_float, as_function, as_length
 from .coefficients import Coefficient, as_optional, check_matrix, evaluate
-from .continuous import SLACK, STEP_LIMIT, AbstractDiffusion, Carry, Span, whole_steps
+from .continuous import SLACK, STEP_LIMIT, AbstractDiffusion, Span, whole_steps
 from .row import Row
 
 # The bound on the steps of one that is called by hand, outside the driver.
@@ -107,7 +107,7 @@ class SDE(AbstractDiffusion):
         offsets = self._step(key, points.T, jnp.zeros_like(points.T), row, span)
         return Draw(wrap(computed_once(points.T + offsets).T, self.angles))
 
-    def cover(
+    def cover[Carry](
         self, row: Row, count: Int[Array, ""], body: Callable[[Span, Carry], Carry], carry: Carry
     ) -> Carry:
         return poison(super().cover(row, count, body, carry), count > self.step_bound)

@@ -4,7 +4,7 @@ They are written here because adaptive solvers put host callbacks into a step.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from .loops import repeat, repeat_while
 from .trees import select
 
 Field = Callable[[Array, Array], Array]
-State = TypeVar("State")
 
 _TAYLOR_TERMS = 14
 MAX_DOUBLINGS = 256
@@ -24,14 +23,14 @@ _MOST_PARTS = 2**14
 _MOST_ACTIONS = 2**20
 
 
-def runge_kutta(
+def runge_kutta[State](
     field: Callable[[State, Any], State], x: State, t: Any, h: Any, slope: State | None = None
 ) -> State:
     """One classical fourth-order step of ẋ = field(x, t). `slope` is field(x, t), if at hand."""
     return _runge_kutta(field, x, t, h, slope)[0]
 
 
-def stable_runge_kutta(
+def stable_runge_kutta[State](
     field: Callable[[State, Any], State], state: State, t: Any, h: float, origin: Array
 ) -> State:
     """Cross `h` in as many steps as the stiffness of the first leaf, about `origin`, needs."""
@@ -57,7 +56,7 @@ def stable_runge_kutta(
     )[0]
 
 
-def _runge_kutta(
+def _runge_kutta[State](
     field: Callable[[State, Any], State], x: State, t: Any, h: Any, slope: State | None
 ) -> tuple[State, tuple[State, State, State]]:
     def along(slope: State, length: Any) -> State:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -14,8 +14,6 @@ from jaxtyping import Array, Bool, Int, Shaped
 
 from .rules import unless_differentiated
 from .trees import concatenate, select, take
-
-Carry = TypeVar("Carry")
 
 # Reverse mode keeps a carry for every step up to this many bytes, and √T of them beyond. It is
 # low because `vmap` multiplies it by a batch size that cannot be seen from here.
@@ -42,14 +40,16 @@ def all_in_batch(predicate: Bool[Array, ""]) -> Bool[Array, ""]:
     return ~any_in_batch(~predicate)
 
 
-def branch(predicate: Any, if_true: Callable[[], Carry], if_false: Callable[[], Carry]) -> Carry:
+def branch[Carry](
+    predicate: Any, if_true: Callable[[], Carry], if_false: Callable[[], Carry]
+) -> Carry:
     """`lax.cond`, tracing one side only when the predicate is a Python bool."""
     if isinstance(predicate, bool):
         return if_true() if predicate else if_false()
     return lax.cond(predicate, if_true, if_false)
 
 
-def where_needed(
+def where_needed[Carry](
     needed: Bool[Array, ""], fn: Callable[..., Carry], arguments: Any, otherwise: Carry
 ) -> Carry:
     """`fn(*arguments)` if `needed`. On CPU, the members of a batch that do not need it skip it.
@@ -69,14 +69,14 @@ def where_needed(
     return lax.platform_dependent(needed, arguments, otherwise, cpu=in_turn, default=together)
 
 
-def repeat(
+def repeat[Carry](
     body: Callable[[Array, Carry], Carry], count: Int[Array, ""], bound: int, start: Carry
 ) -> Carry:
     """Apply `body(index, carry)` a traced number of times, at most `bound`; differentiable."""
     return repeat_while(lambda index, _: index < count, body, bound, start)
 
 
-def repeat_while(
+def repeat_while[Carry](
     proceed: Callable[[Array, Carry], Array],
     body: Callable[[Array, Carry], Carry],
     bound: int,
@@ -105,7 +105,7 @@ def without_closure(fn: Callable[..., Any], *examples: Any) -> tuple[Callable[..
     return call, list(traced.consts)
 
 
-def _plain_loop(
+def _plain_loop[Carry](
     proceed: Callable[..., Array], body: Callable[..., Carry], bound: int, start: Carry
 ) -> Carry:
     return lax.while_loop(
@@ -115,7 +115,7 @@ def _plain_loop(
     )[1]
 
 
-def _nested_scans(
+def _nested_scans[Carry](
     proceed: Callable[..., Array], body: Callable[..., Carry], bound: int, start: Carry
 ) -> Carry:
     """Unused stretches are skipped whole, so the cost follows the steps taken."""
@@ -139,7 +139,7 @@ def _nested_scans(
     return cover(jnp.int32(0), bound, start)
 
 
-def checkpointed_scan(
+def checkpointed_scan[Carry](
     step: Callable[[Carry, Any], tuple[Carry, Any]], start: Carry, xs: Any
 ) -> tuple[Carry, Any]:
     """`lax.scan` whose reverse pass recomputes steps. Non-array leaves of `xs` pass through."""
@@ -171,7 +171,7 @@ def even_block_size(length: int, least: int) -> int:
     return min(range(least, 2 * least), key=lambda size: length % size != 0)
 
 
-def split_into_blocks(tree: Carry, size: int) -> Carry:
+def split_into_blocks[Carry](tree: Carry, size: int) -> Carry:
     def split(leaf: Any) -> Any:
         if not eqx.is_array(leaf):
             return leaf
@@ -180,7 +180,7 @@ def split_into_blocks(tree: Carry, size: int) -> Carry:
     return jax.tree.map(split, tree)
 
 
-def join_blocks(tree: Carry) -> Carry:
+def join_blocks[Carry](tree: Carry) -> Carry:
     return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
 
 

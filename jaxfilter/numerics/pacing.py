@@ -4,7 +4,7 @@ Steps are powers of two, so they are locally constant and the result stays diffe
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -14,14 +14,13 @@ from .integrators import runge_kutta
 from .loops import repeat_while
 from .status import Status, flag
 
-State = TypeVar("State")
-Field = Callable[[State, Array], tuple[State, Array]]
+type Field[State] = Callable[[State, Array], tuple[State, Array]]
 
 MOST_STEPS = 4096
 _RUNGE_KUTTA_PACE = 0.25
 
 
-def cross_unit_interval(
+def cross_unit_interval[State](
     step: Callable[[State, Array, Callable[[Array], Array], Array], tuple[State, Array]],
     state: State,
     longest: Float[Array, ""],
@@ -51,7 +50,7 @@ def cross_unit_interval(
     return state, flag(done < 1, Status.TOO_STIFF)
 
 
-def integrate(
+def integrate[State](
     field: Field[State],
     state: State,
     longest: Float[Array, ""],

@@ -1,20 +1,18 @@
 """Custom derivatives that hold at every order.
 
-JAX 0.10 drops a `jax.custom_jvp` rule once reverse mode has passed over the loop that holds it,
-so second derivatives silently come from the function's body. A primitive keeps its rule.
+JAX 0.11, which GPU images still ship, drops a `jax.custom_jvp` rule once reverse mode has passed
+over the loop that holds it, so second derivatives are silently wrong. A primitive keeps its rule.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-Output = TypeVar("Output")
 
-
-def with_rule(
+def with_rule[Output](
     fn: Callable[..., Output], rule: Callable[[Output, Any, Any], Output], *arguments: Any
 ) -> Output:
     """`fn(*arguments)`, whose tangent is `rule(output, arguments, tangents)`.
@@ -54,7 +52,7 @@ def _batch(leaves: Any, axes: Any, *, fn: Any, rule: Any) -> tuple[Any, list[int
     return results, [0] * len(results)
 
 
-def unless_differentiated(
+def unless_differentiated[Output](
     fast: Callable[..., Output], general: Callable[..., Output], *arguments: Any
 ) -> Output:
     """`fast(*arguments)`, which gives way to the equal `general` once it is differentiated.

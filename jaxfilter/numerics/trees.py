@@ -6,7 +6,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -16,8 +16,6 @@ from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool, Float
 
 from .devices import on_cpu
-
-Tree = TypeVar("Tree")
 
 with jax.ensure_compile_time_eval():
     _UNTRACED = get_opaque_trace_state()
@@ -123,21 +121,21 @@ def float_type(*trees: Any) -> np.dtype:
         return jnp.promote_types(jnp.result_type(float, *floats), jnp.float32)
 
 
-def cast(tree: Tree, dtype: Any) -> Tree:
+def cast[Tree](tree: Tree, dtype: Any) -> Tree:
     """Give every float leaf the same type."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
 
 
-def take(tree: Tree, index: Any) -> Tree:
+def take[Tree](tree: Tree, index: Any) -> Tree:
     """Index the leading axis of every array leaf."""
     return jax.tree.map(lambda leaf: leaf[index] if eqx.is_array(leaf) else leaf, tree)
 
 
-def concatenate(trees: list[Tree]) -> Tree:
+def concatenate[Tree](trees: list[Tree]) -> Tree:
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *trees)
 
 
-def select(condition: Any, if_true: Tree, if_false: Tree) -> Tree:
+def select[Tree](condition: Any, if_true: Tree, if_false: Tree) -> Tree:
     return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
 
 
@@ -150,7 +148,7 @@ def all_positive(tree: Any) -> Bool[Array, ""]:
     return all_finite(jax.tree.map(jnp.log, tree))
 
 
-def compiled(fn: Callable[..., Tree]) -> Callable[..., Tree]:
+def compiled[Tree](fn: Callable[..., Tree]) -> Callable[..., Tree]:
     """Jit `fn` at full product precision, tracing arrays and floats and holding the rest static.
 
     `eqx.filter_jit` would add a tenth of a millisecond to each call: half of a small solve.
@@ -172,7 +170,7 @@ def compiled(fn: Callable[..., Tree]) -> Callable[..., Tree]:
     return call
 
 
-def _with_wide_vectors(fn: Callable[..., Tree]) -> Callable[..., Tree]:
+def _with_wide_vectors[Tree](fn: Callable[..., Tree]) -> Callable[..., Tree]:
     """Jit `fn` to use AVX-512 where the CPU has it, as NumPy does. XLA stops at 256 bits."""
     return jax.jit(fn, compiler_options={"xla_cpu_prefer_vector_width": 512} if on_cpu() else None)
 
