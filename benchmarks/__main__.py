@@ -13,9 +13,13 @@ import numpy as np
 from .rows import ROWS, difference
 
 ROOT = Path(__file__).parent.parent
-# The JAX peers share this interpreter, and so its JAX. The other two pin an older NumPy.
+# The JAX peers share this interpreter, and so its JAX. The others get their own, by a list of
+# installs. particles pins a NumPy that has no wheel for this Python, and runs on the current one.
 SHARED = ["dynamax", "cuthbert", "numba>=0.64", "statsmodels"]
-SEPARATE = {"particles": ["particles==0.4"], "dapper": ["dapper"]}
+SEPARATE = {
+    "particles": [["numba", "scipy", "joblib", "scikit-learn"], ["--no-deps", "particles==0.4"]],
+    "dapper": [["dapper"]],
+}
 
 
 def interpreter(library):
@@ -24,7 +28,8 @@ def interpreter(library):
     folder = ROOT / f".venv-{library}"
     if not (folder / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-        install(folder / "bin" / "python", SEPARATE[library])
+        for requirements in SEPARATE[library]:
+            install(folder / "bin" / "python", requirements)
         (folder / "ready").touch()
     return folder / "bin" / "python"
 
