@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .lapack import factorise, invert_triangle, solve
+from .lapack import invert_triangle, solve
 from .loops import all_in_batch
 
 _UNROLLED_ELIMINATION = 4
@@ -163,7 +163,7 @@ def triangularise(root: Float[Array, "n k"]) -> tuple[Float[Array, "n n"], Float
 def small_cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """The Cholesky factor of a matrix that is known to be definite, unrolled if it is tiny."""
     if len(matrix) > _UNROLLED_PRODUCT:
-        return factorise(matrix)
+        return jnp.linalg.cholesky(matrix)
     columns = []
     for index in range(len(matrix)):
         column = matrix[:, 0] * lax.rsqrt(matrix[0, 0])
@@ -207,7 +207,7 @@ def cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """
     definite = _is_definite(lax.stop_gradient(matrix))
     weight = definite.astype(matrix.dtype)
-    lower = factorise(weight * matrix + (1 - weight) * identity_like(matrix))
+    lower = jnp.linalg.cholesky(weight * matrix + (1 - weight) * identity_like(matrix))
     return lower + jnp.where(definite, 0, jnp.full((), jnp.nan, matrix.dtype))
 
 
@@ -247,8 +247,8 @@ def clipped_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """A Cholesky factor that forgives what an integrator leaves indefinite in a singular matrix."""
     if len(matrix) <= _UNROLLED_ELIMINATION:
         return _clip_by_columns(matrix)
-    definite = has_clear_pivots(factorise(lax.stop_gradient(matrix)), matrix)
-    return lax.cond(all_in_batch(definite), factorise, _clip_by_columns, matrix)
+    definite = has_clear_pivots(jnp.linalg.cholesky(lax.stop_gradient(matrix)), matrix)
+    return lax.cond(all_in_batch(definite), jnp.linalg.cholesky, _clip_by_columns, matrix)
 
 
 def _clip_by_columns(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
@@ -313,7 +313,7 @@ def _is_symmetric(matrix: Float[Array, "n n"]) -> Bool[Array, ""]:
 
 
 def _is_definite(matrix: Float[Array, "n n"]) -> Bool[Array, ""]:
-    return _is_symmetric(matrix) & has_clear_pivots(factorise(matrix), matrix)
+    return _is_symmetric(matrix) & has_clear_pivots(jnp.linalg.cholesky(matrix), matrix)
 
 
 def _pivoted_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
