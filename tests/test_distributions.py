@@ -75,3 +75,14 @@ def test_coarse_normal_draws_are_normal_and_uncorrelated(key):
     assert stats.kstest(draws, "norm").pvalue > 0.01
     assert abs(draws.var() - 1) < 4 * np.sqrt(2 / draws.size)
     assert abs(draws[1:] @ draws[:-1]) < 4 * np.sqrt(draws.size)
+
+
+@pytest.mark.parametrize(("n", "d"), [(4_000_037, 2), (300_001, 20)])
+def test_moments_of_a_vast_cloud_in_float32(float32, n, d):
+    points = 3 + np.random.default_rng(0).standard_normal((n, d), np.float32)
+    law, exact = jf.Particles(points), points.astype(float)
+    for mean in (law.mean, law.expect(lambda x: x)):
+        assert_allclose(mean, exact.mean(axis=0), rtol=2e-5)
+    assert_allclose(law.var, exact.var(axis=0), atol=2e-5)
+    assert_allclose(law.cov, np.cov(exact.T, bias=True), atol=2e-5)
+    assert_allclose(linalg.cross(points, points), exact.T @ exact, rtol=2e-5)

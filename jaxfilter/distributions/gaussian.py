@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ..numerics.linalg import matmul, short_sum
+from ..numerics.products import weighted_total
 from ..numerics.quadrature import gauss_hermite
 from ..numerics.status import Status, flag
 from ..numerics.trees import as_count, as_float
@@ -103,7 +104,7 @@ class Gaussian(AbstractDistribution):
             rule = gauss_hermite(size, usual if order is None else order)
             nodes, weights = (jnp.asarray(part, root.dtype) for part in rule)
             values = jax.vmap(f)(law.mean[None, :] + matmul(nodes, root.T))
-            return jax.tree.map(lambda v: jnp.tensordot(weights, v, 1, precision="highest"), values)
+            return jax.tree.map(lambda v: weighted_total(weights, v), values)
 
         return self._over_stack(expect_one, self.mean.ndim - 1)
 

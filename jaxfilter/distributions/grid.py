@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -12,6 +13,7 @@ from jax.scipy.ndimage import map_coordinates
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ..numerics.angles import as_angles, wrap
+from ..numerics.products import precisely
 from ..numerics.trees import as_float
 from .base import Draw
 from .weighted import AbstractWeighted
@@ -34,7 +36,7 @@ def marginal(masses: Float[Array, "..."], axis: int, size: int) -> Float[Array, 
             # As a product, this is several times faster on CPU than a reduction.
             place = -1 if other > axis else -2
             ones = jnp.ones(masses.shape[place], masses.dtype)
-            masses = jnp.tensordot(masses, ones, ((place,), (0,)), precision="highest")
+            masses = precisely(partial(jnp.tensordot, axes=(place, 0)), masses, ones, (place, 0))
     return masses
 
 

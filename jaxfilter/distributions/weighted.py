@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from ..numerics.angles import as_angles, on_angles, wrap
 from ..numerics.derivatives import tangent_only
 from ..numerics.linalg import epsilon, subtract_row, weighted_sum
+from ..numerics.products import precisely, weighted_total
 from ..numerics.resampling import systematic
 from ..numerics.status import Status, flag
 from ..numerics.trees import as_float
@@ -76,7 +77,7 @@ class AbstractWeighted(AbstractDistribution):
     def cov(self) -> Float[Array, "*batch d d"]:
         deviations = self.deviations
         weighted = self.weights[..., None] * deviations
-        return jnp.matmul(weighted.mT, deviations, precision="highest") * self._correction()
+        return precisely(jnp.matmul, weighted.mT, deviations, (-1, -2)) * self._correction()
 
     def _correction(self) -> float:
         return 1.0
@@ -89,7 +90,7 @@ class AbstractWeighted(AbstractDistribution):
                 # A point of zero weight may lie outside the domain of f.
                 usable = (weights != 0).reshape(-1, *(1,) * (values.ndim - 1))
                 values = jnp.where(usable | jnp.isfinite(values), values, 0).astype(weights.dtype)
-                return jnp.tensordot(weights, values, 1, precision="highest")
+                return weighted_total(weights, values)
 
             return jax.tree.map(average, jax.vmap(f)(law.nodes))
 

@@ -16,6 +16,7 @@ from ..models.continuous import AbstractContinuousDynamics, Span
 from ..models.resolution import count_spans
 from ..numerics.fusion import computed_once
 from ..numerics.loops import any_in_batch
+from ..numerics.products import dot
 from ..numerics.status import Status, first_failure, flag
 from ..numerics.trees import compiled
 from .base import Info, Key
@@ -95,7 +96,7 @@ def weigh_masses(
         # An empty node may be far likelier than any other, and must not overflow.
         limit = -math.log(jnp.finfo(flat.dtype).tiny)
         weights = jnp.exp(jnp.minimum(log_weights - lax.stop_gradient(top), limit))
-        return weights, jnp.vdot(weights, flat), lax.stop_gradient(top)
+        return weights, dot(weights, flat), lax.stop_gradient(top)
 
     def from_the_likeliest_mass() -> tuple[Array, Array, Array]:
         return weighed(jnp.max(log_weights + jnp.log(lax.stop_gradient(flat))))

@@ -15,6 +15,7 @@ from ..numerics.derivatives import depends_on
 from ..numerics.fusion import computed_once
 from ..numerics.linalg import matmul
 from ..numerics.loops import repeat
+from ..numerics.products import weighted_total
 from ..numerics.random import normal
 from .dynamics import AbstractDynamics
 from .row import Row
@@ -117,7 +118,7 @@ class AbstractDiffusion(AbstractContinuousDynamics):
         self, columns: Float[Array, "d n"], weights: Float[Array, " n"], t: Array, row: Row
     ) -> Float[Array, "d d"]:
         stack = self.intensities(columns, t, row)
-        return stack[0] if len(stack) == 1 else jnp.tensordot(weights, stack, 1)
+        return stack[0] if len(stack) == 1 else weighted_total(weights, stack)
 
     def drifts(self, columns: Float[Array, "d n"], t: Array, row: Row) -> Float[Array, "d n"]:
         """f for the state in each column."""

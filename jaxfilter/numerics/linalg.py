@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float
 
 from .lapack import invert_triangle, solve
 from .loops import all_in_batch
+from .products import LONGEST_SUM, precisely
 
 _UNROLLED_ELIMINATION = 4
 _UNROLLED_PRODUCT = 6
@@ -32,6 +33,8 @@ def epsilon(x: Array) -> float:
 
 def matmul(a: Float[Array, "i k"], b: Float[Array, "k j"]) -> Float[Array, "i j"]:
     if not 0 < a.shape[1] <= _UNROLLED_PRODUCT:
+        if 1 in (len(a), b.shape[1]) or len(b) > LONGEST_SUM:
+            return precisely(jnp.matmul, a, b, (1, 0))
         return jnp.matmul(a, b, precision="highest")
     terms = (a[:, k : k + 1] * b[k : k + 1, :] for k in range(a.shape[1]))
     return functools.reduce(operator.add, terms)
@@ -51,15 +54,18 @@ def inner(a: Float[Array, "i n"], b: Float[Array, "j n"]) -> Float[Array, "i j"]
         return inner(b, a).T
     if not 0 < len(a) <= _UNROLLED_ELIMINATION:
         return matmul(a, lax.optimization_barrier(b.T) if a is b else b.T)
-    return jnp.stack([jnp.matmul(b, row, precision="highest") for row in a])
+    return jnp.stack([precisely(jnp.matmul, b, row) for row in a])
 
 
 def weighted_sum(
     weights: Float[Array, "*batch n"], values: Float[Array, "*batch n d"]
 ) -> Float[Array, "*batch d"]:
     if values.shape[-1] > _UNROLLED_SUM:
-        return jnp.einsum("...n,...nd->...d", weights, values, precision="highest")
-    return jnp.einsum("...dn,...n->...d", _by_component(values), weights, precision="highest")
+        return precisely(
+            functools.partial(jnp.einsum, "...n,...nd->...d"), weights, values, (-1, -2)
+        )
+    columns = _by_component(values)
+    return precisely(functools.partial(jnp.einsum, "...dn,...n->...d"), columns, weights)
 
 
 def subtract_row(
@@ -148,7 +154,7 @@ def triangularise(root: Float[Array, "n k"]) -> tuple[Float[Array, "n n"], Float
     # Modified Gram-Schmidt gives as accurate a triangle as Householder reflections do.
     columns, basis = [], []
     for index in range(size):
-        products = jnp.matmul(root, root[0], precision="highest")
+        products = precisely(jnp.matmul, root, root[0])
         squared_norm = jnp.where(products[0] == 0, 1, products[0])
         scale = lax.rsqrt(squared_norm)
         columns.append(jnp.pad(scale * products, (index, 0)))

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from .devices import on_cpu
 from .linalg import epsilon
 from .loops import repeat
+from .products import dot
 from .status import Status, flag
 
 _TAIL = 1e-13
@@ -55,7 +56,7 @@ def uniformise(
             rest, own = lax.fori_loop(0, _BLOCK, add_next, (rest, own), unroll=True)
         else:
             rest, own = repeat(add_next, jnp.minimum(terms - first, _BLOCK), _BLOCK, (rest, own))
-        return rest, own, lax.stop_gradient(jnp.maximum(most, jnp.vdot(watched, rest)))
+        return rest, own, lax.stop_gradient(jnp.maximum(most, dot(watched, rest)))
 
     terms = jnp.where(count <= _MOST_TERMS, count, 0).astype(jnp.int32)
     start = masses, jnp.ones_like(expected), jnp.zeros_like(expected)

@@ -15,6 +15,7 @@ from ...distributions.grid import marginal
 from ...models import Model, Row
 from ...models.continuous import Span
 from ...numerics.linalg import safe_sqrt
+from ...numerics.products import dot
 from ...numerics.status import Status, first_failure, flag
 from ...numerics.trees import as_float, is_traced
 from ..continuous import diffusion_of, known_prior
@@ -56,7 +57,7 @@ class Grid(eqx.Module):
         return jnp.pad(jnp.zeros(inner, self.masses.dtype), margins, constant_values=1)
 
     def boundary_mass(self) -> Float[Array, ""]:
-        return jnp.vdot(self.rim(), self.masses)
+        return dot(self.rim(), self.masses)
 
     def var(self) -> Float[Array, " d"]:
         def of(k: int) -> Array:

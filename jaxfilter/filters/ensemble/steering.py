@@ -22,6 +22,7 @@ from ...numerics.angles import wrap
 from ...numerics.fusion import computed_once
 from ...numerics.linalg import safe_sqrt, short_sum
 from ...numerics.pacing import cross_unit_interval
+from ...numerics.products import precisely
 from ...numerics.random import require_key, split
 from ...numerics.status import Status, first_failure
 from ...numerics.trees import compiled
@@ -167,7 +168,7 @@ def row_means(values: Float[Array, "k n"]) -> Float[Array, " k"]:
     count = values.shape[1]
     if len(values) == 1:
         return values[0].mean()[None]
-    return jnp.matmul(values, jnp.full(count, 1 / count, values.dtype), precision="highest")
+    return precisely(jnp.matmul, values, jnp.full(count, 1 / count, values.dtype))
 
 
 def centred(values: Float[Array, "k n"]) -> Float[Array, "k n"]:

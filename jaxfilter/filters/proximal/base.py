@@ -18,6 +18,7 @@ from ...models import Model, Row
 from ...models.continuous import AbstractContinuousDynamics, Span
 from ...models.resolution import count_spans
 from ...numerics.pacing import cross_unit_interval
+from ...numerics.products import dot
 from ...numerics.status import Status, first_failure
 from ...numerics.trees import compiled, describe
 from ..base import Info, Key
@@ -160,10 +161,10 @@ def observe_masses(
         def size(law: Categorical) -> Array:
             finite = jnp.where(jnp.isfinite(losses), law.probs, 0)
             values = jnp.where(finite > 0, losses, 0)
-            deviations = jnp.where(finite > 0, values - jnp.vdot(finite, values) / finite.sum(), 0)
+            deviations = jnp.where(finite > 0, values - dot(finite, values) / finite.sum(), 0)
             # A state that is rare so far, but that the data favour, must grow in small steps too.
-            favoured = jnp.vdot(bayes, jnp.clip(deviations, -1e4, 0) ** 8) ** (1 / 8)
-            return jnp.maximum(jnp.sqrt(jnp.vdot(finite, deviations**2)), favoured / 2) / 2
+            favoured = dot(bayes, jnp.clip(deviations, -1e4, 0) ** 8) ** (1 / 8)
+            return jnp.maximum(jnp.sqrt(dot(finite, deviations**2)), favoured / 2) / 2
 
         end, moved = in_small_steps(model, lambda law, h: metric.step(loss, law, h), size, law)
         status = first_failure(status, moved)

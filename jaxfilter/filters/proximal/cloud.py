@@ -15,6 +15,7 @@ from ...distributions.weighted import AbstractWeighted
 from ...models import Model, Row
 from ...models.continuous import Span
 from ...numerics.linalg import diagonal, matmul, matvec, whitening
+from ...numerics.products import dot
 from ...numerics.random import require_key
 from ...numerics.status import Status, first_failure, flag
 from ...numerics.transport import safe_log
@@ -175,7 +176,7 @@ class ProximalCloud(AbstractEntropicFilter):
         masses, term, status = observe_masses(
             self.metric, model, carry.columns.T, carry.masses, row, share
         )
-        sparse = jnp.vdot(masses, masses) * _LEAST_ESS[len(carry.columns)] > 1
+        sparse = dot(masses, masses) * _LEAST_ESS[len(carry.columns)] > 1
         return (
             replace(carry, masses=masses),
             term,

@@ -23,6 +23,7 @@ from ...numerics.linalg import (
     matvec,
     whitening,
 )
+from ...numerics.products import dot
 from ...numerics.quadrature import even_normal_points
 from ...numerics.status import Status, first_failure, flag
 from ...numerics.transport import GridKernel, PointKernel, safe_log
@@ -170,7 +171,7 @@ class Layout(NamedTuple):
         cov = inner(deviations * masses[None, :], deviations) + noise
         squares = map_and_sum(jnp.square, matmul(whitening(clipped_root(cov)), deviations))
         tails, usual = masses * jnp.minimum(squares, 1e4) ** 3, _USUAL_EIGHTH_MOMENT[len(mean)]
-        moment = jnp.maximum(jnp.vdot(tails, squares), usual)
+        moment = jnp.maximum(dot(tails, squares), usual)
         directions = inner(deviations * tails[None, :], deviations) / moment
         return cls.of(mean, cov + ((moment / usual) ** 0.25 - 1) * directions, n)
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from ...distributions import Gaussian, GridDensity
 from ...distributions.weighted import AbstractWeighted
 from ...numerics.linalg import clipped_root, diagonal, matmul, matvec, short_sum
+from ...numerics.products import dot
 from ...numerics.quadrature import positive_rule
 from ...numerics.transport import safe_log
 from ...numerics.trees import as_count, as_float, as_function, describe
@@ -86,7 +87,7 @@ class ExpectedLoss(eqx.Module):
             return self.under(law.mean, clipped_root(law.cov))
         if not isinstance(law, AbstractWeighted):
             raise TypeError(f"`law` must be a Gaussian or a law on nodes; got {describe(law)}.")
-        return jnp.vdot(law.weights, jnp.where(law.weights > 0, self.on_nodes(law), 0))
+        return dot(law.weights, jnp.where(law.weights > 0, self.on_nodes(law), 0))
 
     def at(self, x: Array) -> Float[Array, ""]:
         if not callable(self.loss):
@@ -135,7 +136,7 @@ class FreeEnergy(eqx.Module):
         if not isinstance(law, GridDensity):
             raise TypeError(f"Entropy needs a Gaussian or a GridDensity; got {describe(law)}.")
         logs = safe_log(law.weights / law.volumes.ravel())
-        return self.energy(law) + self.temperature * jnp.vdot(law.weights, logs)
+        return self.energy(law) + self.temperature * dot(law.weights, logs)
 
 
 class Quadratic(eqx.Module):

@@ -24,6 +24,7 @@ from ...numerics.linalg import (
     short_sum,
     solve_definite,
 )
+from ...numerics.products import dot
 from ...numerics.spectra import lambert, modest_exponential
 from ...numerics.status import Status, first_failure, flag
 from ..gaussian.linearised import gaussian
@@ -93,7 +94,7 @@ class FisherRao(AbstractMetric):
         possible = (start.weights > 0) & (losses != jnp.inf)
         masses, losses = jnp.where(possible, start.weights, 0), jnp.where(possible, losses, 0)
         masses /= masses.sum()
-        u = losses - jnp.vdot(masses, losses)
+        u = losses - dot(masses, losses)
         bayes, _ = weigh_masses(masses, -u)
         inverted = self.corrected and jnp.sum(jnp.where(u < -2, bayes, 0)) > _INVERTED_MASS
         masses = _on_the_sphere(masses, u + u**2 / 4 if self.corrected else u)
@@ -173,7 +174,7 @@ def _on_the_sphere(masses: Float[Array, " n"], u: Float[Array, " n"]) -> Float[A
         ratios = 1 / (1 + u * jnp.exp(-log_gap))
         squares = masses * ratios**2
         total = squares.sum()
-        sine_squared = jnp.clip(1 - jnp.vdot(masses, ratios) ** 2 / total, 0, 1)
+        sine_squared = jnp.clip(1 - dot(masses, ratios) ** 2 / total, 0, 1)
         kappa = 2 * _arc_over_chord(sine_squared, lambda z: jnp.arcsin(z**0.5) / z**0.5)
         return squares / total, jnp.log(kappa**2 * total) - 2 * log_gap
 

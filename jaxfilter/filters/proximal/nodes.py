@@ -11,6 +11,7 @@ from ...models.continuous import Span, steps_for
 from ...models.resolution import count_spans
 from ...numerics.linalg import matmul, row_sum_norm, whitening
 from ...numerics.loops import repeat
+from ...numerics.products import dot
 from ...numerics.status import Status, first_failure, flag
 from ...numerics.trees import describe
 from ..continuous import diffusion_of, usual_row
@@ -100,6 +101,4 @@ def frozen_after(
 def free_energy(
     drift: Drift, potentials: Array, masses: Array, log_densities: Array
 ) -> Float[Array, ""]:
-    return drift.temperature * jnp.vdot(
-        masses, jnp.where(masses > 0, potentials + log_densities, 0)
-    )
+    return drift.temperature * dot(masses, jnp.where(masses > 0, potentials + log_densities, 0))
