@@ -5,7 +5,6 @@ from jax import lax
 from jax import random as jr
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
-from .devices import on_cpu
 from .fusion import computed_once
 from .loops import running_max, running_sum
 from .random import split, uniform
@@ -41,8 +40,7 @@ def as_ancestors(
     # case no particle has offspring.
     marked = (counts > 0) | (log_weights == log_weights.max())
     indices = jnp.where(marked, jnp.arange(len(counts), dtype=jnp.int32), 0)
-    # The starts are sorted, but saying so selects a slower kernel on a GPU.
-    marks = jnp.zeros(n, jnp.int32).at[starts].max(indices, mode="drop")
+    marks = jnp.zeros(n, jnp.int32).at[starts].max(indices, mode="drop", indices_are_sorted=True)
     return running_max(marks)
 
 
@@ -69,7 +67,7 @@ def draw_leaves(key: PRNGKeyArray, tree: list[Array], n: int) -> Int[Array, " n"
         return 2 * node + onward.astype(jnp.int32), jnp.where(onward, rest - left, rest)
 
     start = jnp.ones(n, jnp.int32), heap[0] * uniform(key, (n,), heap.dtype)
-    return lax.fori_loop(0, len(tree) - 1, descend, start, unroll=not on_cpu())[0] - len(tree[-1])
+    return lax.fori_loop(0, len(tree) - 1, descend, start)[0] - len(tree[-1])
 
 
 def replace_some(

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .devices import on_cpu
 from .linalg import epsilon
 from .loops import repeat
 from .products import dot
@@ -34,10 +33,6 @@ def uniformise(
     rate = lax.stop_gradient(jnp.maximum(fastest, 1e-3 / jnp.where(length > 0, length, 1)))
     expected = rate * duration
     count = _count_terms(lax.stop_gradient(expected), max(_TAIL, epsilon(masses) / 8))
-    # An accelerator waits for the host at each test of a loop, which costs more than spare terms.
-    whole_blocks = not on_cpu()
-    if whole_blocks:
-        count = _BLOCK * jnp.ceil(count / _BLOCK)
 
     def add_term(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         # Horner's rule, scaled so that every stage is a convex combination of probabilities.
@@ -48,14 +43,12 @@ def uniformise(
 
     def add_block(block: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         first, (rest, own, most) = block * _BLOCK, state
-
-        def add_next(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            return add_term(first + index, state)
-
-        if whole_blocks:
-            rest, own = lax.fori_loop(0, _BLOCK, add_next, (rest, own), unroll=True)
-        else:
-            rest, own = repeat(add_next, jnp.minimum(terms - first, _BLOCK), _BLOCK, (rest, own))
+        rest, own = repeat(
+            lambda i, s: add_term(first + i, s),
+            jnp.minimum(terms - first, _BLOCK),
+            _BLOCK,
+            (rest, own),
+        )
         return rest, own, lax.stop_gradient(jnp.maximum(most, dot(watched, rest)))
 
     terms = jnp.where(count <= _MOST_TERMS, count, 0).astype(jnp.int32)
