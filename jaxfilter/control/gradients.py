@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..numerics.linalg import matmul, matvec, row_norms
 from ..numerics.lyapunov import solve_lyapunov
+from ..numerics.products import weighted_total
 from ..numerics.random import normal, require_key, split
 from ..numerics.trees import as_count, as_float, as_length
 from .closed_loop import Run
@@ -209,7 +210,8 @@ class _AbstractZerothOrder(_AbstractSampled):
             return self.rollout(objective, unflatten(flat + self.radius * direction), start, key)
 
         costs = jax.vmap(cost)(directions, starts, keys)
-        return costs.mean(), unflatten(flat.size / self.radius / len(costs) * (costs @ directions))
+        total = weighted_total(costs, directions)
+        return costs.mean(), unflatten(flat.size / self.radius / len(costs) * total)
 
     def calls(self, objective: Objective) -> int:
         return self.run(objective).calls * self.samples * len(self.signs)

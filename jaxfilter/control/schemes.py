@@ -17,10 +17,10 @@ from ..numerics.linalg import (
     invert_gram,
     invert_lower,
     matmul,
+    row_means,
     sandwich,
     small_cholesky,
 )
-from ..numerics.products import precisely
 from ..numerics.random import normal, split
 from .ensemble import Heat
 from .marching import Moment
@@ -160,8 +160,7 @@ class Split(AbstractScheme):
 
 def _measured(members: Members) -> Ensemble:
     # The mean stays well inside the spread, so the members need no pass to centre them.
-    n = members.shape[1]
-    mean = precisely(jnp.matmul, members, jnp.full((n, 1), 1 / n, members.dtype), (1, 0))
+    n, mean = members.shape[1], row_means(members)[:, None]
     return Ensemble(members, mean, (inner(members, members) - n * mean * mean.T) / (n - 1))
 
 

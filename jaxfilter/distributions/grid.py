@@ -1,9 +1,8 @@
 """A density on a rectangular grid."""
 
-import functools
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import equinox as eqx
@@ -151,7 +150,7 @@ class GridDensity(AbstractWeighted):
     def volumes(self) -> Float[Array, "..."]:
         """The size of each node's cell."""
         widths = (_along(jnp.diff(self._edges(k)), k, self.size) for k in range(self.size))
-        return functools.reduce(jnp.multiply, widths)
+        return reduce(jnp.multiply, widths)
 
     def _edges(self, component: int) -> Float[Array, "*batch n"]:
         """Where each node's cell begins, and where the last one ends."""

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from ..distributions import Gaussian
 from ..distributions.covariance import densify
 from ..numerics.linalg import map_and_sum
+from ..numerics.products import weighted_total
 from ..numerics.trees import as_float, as_function, cast, compiled, describe, float_type
 from .chains import AbstractChain
 from .continuous import AbstractDiffusion
@@ -113,7 +114,7 @@ def _over_jumps(dynamics: AbstractDynamics, change: Function, x: Array, row: Row
         matrix = dynamics.matrix_at(row)
         assert matrix is not None
         rates = matrix.at[x].get(mode="fill", wrap_negative_indices=False)
-        return jnp.tensordot(rates, jax.vmap(change)(jnp.arange(len(matrix), dtype=x.dtype)), 1)
+        return weighted_total(rates, jax.vmap(change)(jnp.arange(len(matrix), dtype=x.dtype)))
     assert isinstance(dynamics, LinearDynamics | NonlinearDynamics)
     return Gaussian(*dynamics.law_from(x, row)).expect(change)
 

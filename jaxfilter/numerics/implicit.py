@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float
 
 from .linalg import diagonal, eliminate, epsilon, identity_like, matvec, solve_definite
 from .loops import any_in_batch, without_closure
+from .products import dot
 from .rules import with_rule
 
 Map = Callable[[Array], Array]
@@ -108,7 +109,7 @@ def minimise(
         x, damping, _, count = state
         hessian, (value, slope) = jax.jacfwd(slopes, has_aux=True)(x)
         step = solve_definite(hessian + damping * jnp.diag(1 + jnp.abs(diagonal(hessian))), slope)
-        gain = jnp.vdot(slope, step)
+        gain = dot(slope, step)
         better = value_of(x - step) <= value + 16 * eps * (1 + jnp.abs(value))
         eased = jnp.where(damping < 1e-4, 0, damping / 10)
         done = (damping == 0) & (gain <= eps**0.7)

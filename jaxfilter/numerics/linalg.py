@@ -89,6 +89,13 @@ def short_sum(x: Float[Array, "*batch k"]) -> Float[Array, "*batch"]:
     return functools.reduce(operator.add, terms)
 
 
+def leading_sum(x: Float[Array, "k *rest"]) -> Float[Array, "*rest"]:
+    """The sum over the first axis, unrolled so that it fuses if that is short."""
+    if not 0 < len(x) <= _UNROLLED_SUM:
+        return x.sum(axis=0)
+    return functools.reduce(operator.add, x)
+
+
 def map_and_sum(fn: Callable[[Array], Array], rows: Float[Array, "k ..."]) -> Array:
     """The sum of `fn` over the rows. A few are unrolled, for the reason of `short_sum`."""
     if not 0 < len(rows) <= _UNROLLED_ELIMINATION:
@@ -98,6 +105,13 @@ def map_and_sum(fn: Callable[[Array], Array], rows: Float[Array, "k ..."]) -> Ar
 
 def matvec(a: Float[Array, "i k"], x: Float[Array, " k"]) -> Float[Array, " i"]:
     return matmul(a, x[:, None])[:, 0]
+
+
+def row_means(values: Float[Array, "k n"]) -> Float[Array, " k"]:
+    count = values.shape[1]
+    if len(values) == 1:
+        return values[0].mean()[None]
+    return matvec(values, jnp.full(count, 1 / count, values.dtype))
 
 
 def sandwich(a: Float[Array, "i k"], middle: Float[Array, "k k"]) -> Float[Array, "i i"]:

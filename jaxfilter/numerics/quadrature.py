@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .products import precisely
+from .linalg import matvec
 from .trees import as_count
 
 _MAX_NODE_ENTRIES = 10**8
@@ -84,7 +84,7 @@ class Lattice(NamedTuple):
         indices = self._indices()
         rim = ((indices == 0) | (indices == self.n - 1)).any(axis=0)
         gauges = jnp.asarray(np.vstack([rim, 1 - 2 * (indices % 2)]), weights.dtype)
-        sums = precisely(jnp.matmul, gauges, weights)
+        sums = matvec(gauges, weights)
         return sums[0], jnp.abs(sums[1:]).max()
 
     def _indices(self) -> np.ndarray:

@@ -20,9 +20,8 @@ from ...models.observations import Misfit
 from ...models.resolution import count_spans
 from ...numerics.angles import wrap
 from ...numerics.fusion import computed_once
-from ...numerics.linalg import safe_sqrt, short_sum
+from ...numerics.linalg import row_means, safe_sqrt, short_sum
 from ...numerics.pacing import cross_unit_interval
-from ...numerics.products import precisely
 from ...numerics.random import require_key, split
 from ...numerics.status import Status, first_failure
 from ...numerics.trees import compiled
@@ -162,13 +161,6 @@ class AbstractSteeredFilter(AbstractContinuousFilter):
         ensemble = Particles(wrap(ensemble.points, angles), angles=angles)
         diagnostics = {"spread": safe_sqrt(ensemble.var.mean())}
         return ensemble, Info(term, first_failure(found, status), diagnostics)
-
-
-def row_means(values: Float[Array, "k n"]) -> Float[Array, " k"]:
-    count = values.shape[1]
-    if len(values) == 1:
-        return values[0].mean()[None]
-    return precisely(jnp.matmul, values, jnp.full(count, 1 / count, values.dtype))
 
 
 def centred(values: Float[Array, "k n"]) -> Float[Array, "k n"]:

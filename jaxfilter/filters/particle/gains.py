@@ -22,6 +22,7 @@ from ...numerics.linalg import (
     invert_gram,
     matmul,
     matvec,
+    row_means,
     safe_sqrt,
     sandwich,
     short_sum,
@@ -37,7 +38,7 @@ from ...numerics.trees import (
     compiled,
     float_type,
 )
-from ..ensemble.steering import Members, centred, row_means
+from ..ensemble.steering import Members, centred
 
 # From centred values (k, n), and points (d, n) or None for the samples themselves, to (k, d, n).
 Solver = Callable[[Float[Array, "k n"], Members | None], Float[Array, "k d n"]]

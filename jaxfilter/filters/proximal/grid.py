@@ -268,8 +268,8 @@ class ProximalGrid(AbstractEntropicFilter):
             root = Drift(dynamics, Span.of(row).start, row, centre).root
             pivots = jnp.where(diagonal(root) == 0, 1, diagonal(root))
             shear = jnp.tril(root / pivots[None, :], -1) + identity_like(root)
-            centre = jnp.matmul(invert_lower(shear), centre)
-            reach = jnp.matmul(jnp.abs(invert_lower(shear)), reach)
+            centre = matvec(invert_lower(shear), centre)
+            reach = matvec(jnp.abs(invert_lower(shear)), reach)
             box = jnp.stack([centre - reach, centre + reach], axis=1)
         axes = even_axes(box, n or self.n or (_NODES_PER_AXIS[len(box)],), (), _MOST_NODES)
         masses = jnp.zeros([len(axis) for axis in axes], box.dtype)
