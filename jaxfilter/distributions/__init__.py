@@ -4,11 +4,12 @@ from .base import AbstractDistribution, Draw
 from .gaussian import Gaussian
 from .grid import GridDensity
 from .tilted import LogCosh, TiltedGaussian
-from .weighted import Categorical, Particles, Trajectories
+from .weighted import Categorical, Cubature, Particles, Trajectories
 
 __all__ = [
     "AbstractDistribution",
     "Categorical",
+    "Cubature",
     "Draw",
     "Gaussian",
     "GridDensity",

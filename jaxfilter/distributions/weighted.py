@@ -194,6 +194,41 @@ class Categorical(AbstractWeighted):
         return Categorical(weights)
 
 
+class Cubature(AbstractWeighted):
+    """A law held as a rule of integration, whose points are not a sample.
+
+    Args:
+        points: `(n, d)`, or `(n,)` for one component.
+        masses: `(n,)`, in any normalisation.
+        angles: The components that wrap.
+        signed: Whether masses may be negative. Only the means of smooth functions then count.
+    """
+
+    points: Float[Array, "*batch n d"]
+    masses: Float[Array, "*batch n"]
+    angles: tuple[int, ...] = eqx.field(static=True)
+    signed: bool = eqx.field(static=True)
+
+    def __init__(self, points: Any, masses: Any, *, angles: Any = (), signed: bool = False) -> None:
+        self.points, self.masses = Particles(points).points, as_float(masses, "masses")
+        self.angles, self.signed = as_angles(angles), signed
+        if self.masses.shape != (len(self.points),):
+            raise ValueError(
+                f"`masses` must have shape ({len(self.points)},); got {self.masses.shape}."
+            )
+
+    @property
+    def weights(self) -> Float[Array, "*batch n"]:
+        return self.masses / self.masses.sum(-1, keepdims=True)
+
+    @property
+    def _vectors(self) -> Float[Array, "*batch n d"]:
+        return self.points
+
+    def with_weights(self, weights: Float[Array, " n"]) -> "Cubature":
+        return Cubature(self.points, weights, angles=self.angles, signed=self.signed)
+
+
 class Trajectories(AbstractWeighted):
     """Points that a flow has carried, each with the `log_density` of the law there.
 

@@ -68,6 +68,23 @@ class Comparison(_Section):
     targets: list[pydantic.PositiveFloat] = Field(default=[0.05, 0.01], min_length=1)
 
 
+class ForgettingCase(_Section):
+    length: int = Field(ge=2)
+    step: float | None = Field(default=None, gt=0)
+    paths: int = Field(default=1000, ge=2)
+    window: tuple[float, float] | None = None
+    truth: dict[str, Any] = Field(min_length=1)
+    model: dict[str, Any] = {}
+    method: Named | None = None
+
+
+class SensorDesign(_Section):
+    tau: float = Field(default=1.0, gt=0)
+    power: float | None = Field(default=None, gt=0)
+    iterations: int = Field(default=100, ge=1)
+    paths: int = Field(default=1024, ge=4)
+
+
 class Config(_Section):
     title: str = ""
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -83,19 +100,32 @@ class Config(_Section):
     sweep: Sweep | None = None
     rollout: Rollout | None = None
     comparison: Comparison | None = None
+    forgetting: dict[str, ForgettingCase] | None = Field(default=None, min_length=1)
+    sensor_design: SensorDesign | None = None
 
     @pydantic.model_validator(mode="after")
     def _check_sections(self) -> "Config":
         data, simulate, sweep = self.data, self.simulate, self.sweep or Sweep()
         comparison = self.comparison or Comparison()
-        sources = sum(part is not None for part in (data, simulate, self.propagate))
+        alone = self.propagate, self.forgetting, self.sensor_design
+        sources = sum(part is not None for part in (data, simulate, *alone))
         for broken, rule in [
-            ((self.method is None) == (self.methods is None), "give one of [method] and [methods]"),
-            ((self.model is None) == (self.problem is None), "give one of [model] and [problem]"),
-            (self.model and sources != 1, "give [data] or [simulate], or else [propagate]"),
             (
-                self.propagate and (self.problem or self.methods or self.sweep),
-                "[propagate] takes one [model] and one [method], and no [sweep]",
+                self.sensor_design and (self.problem or self.method or self.methods or self.sweep),
+                "[sensor_design] takes one [model], and no method or [sweep]",
+            ),
+            (
+                not self.sensor_design and (self.method is None) == (self.methods is None),
+                "give one of [method] and [methods]",
+            ),
+            ((self.model is None) == (self.problem is None), "give one of [model] and [problem]"),
+            (
+                self.model and sources != 1,
+                "give [data] or [simulate], or else [propagate], [forgetting] or [sensor_design]",
+            ),
+            (
+                any(alone) and (self.problem or self.methods or self.sweep),
+                "[propagate] or [forgetting] takes one [model] and one [method], and no [sweep]",
             ),
             (
                 self.problem and (data or simulate or sweep.model),

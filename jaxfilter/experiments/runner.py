@@ -16,6 +16,7 @@ from .control_jobs import ComparisonJob, ControlJob
 from .filter_comparison_job import FilterComparisonJob
 from .jobs import FilterJob
 from .propagation_job import PropagationJob
+from .stability_jobs import ForgettingJob, SensorDesignJob
 from .summaries import summarize
 from .sweeps import sweep
 
@@ -24,6 +25,10 @@ def run_experiment(config: Config, name: str, out: Path | None, overwrite: bool)
     """Run it once and then as a sweep, print the tables, and write the results and figures."""
     if config.propagate:
         job = PropagationJob(config)
+    elif config.forgetting:
+        job = ForgettingJob(config)
+    elif config.sensor_design:
+        job = SensorDesignJob(config)
     elif config.model:
         job = (FilterComparisonJob if config.methods else FilterJob)(config)
     else:

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 RESULTS = "results.nc"
 _SCORES = ["log_likelihood", "rmse", "gain_error", "rollout_cost", "final_distance"]
 _FIGURES = ["estimate", "convergence", "transient", "rollout", "comparison", "density"]
+_FIGURES += ["dispersion", "forgetting", "sensor_design"]
 _FIGURES += [f"sweep_{score}" for score in _SCORES]
 
 

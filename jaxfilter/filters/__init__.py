@@ -12,6 +12,7 @@ from .gaussian import (
     Kalman,
     KalmanBucy,
 )
+from .hyperbolic import ChebyshevFilter, FourierFilter, LatticeFilter
 from .particle import (
     AbstractGain,
     BranchingFilter,
@@ -32,6 +33,7 @@ __all__ = [
     "AssumedDensityFilter",
     "Benes",
     "BranchingFilter",
+    "ChebyshevFilter",
     "ConstantGain",
     "DiffusionMapGain",
     "EnKF",
@@ -39,11 +41,13 @@ __all__ = [
     "ExtendedKalmanBucy",
     "FeedbackParticleFilter",
     "FittedBenes",
+    "FourierFilter",
     "GalerkinGain",
     "GridFilter",
     "Info",
     "Kalman",
     "KalmanBucy",
+    "LatticeFilter",
     "Liouville",
     "MoranFilter",
     "ParticleFilter",

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Int
 
 from ..filters import AbstractFilter, Info
 from ..models import Model, Row
+from ..models.faults import faulty_entry
 from ..numerics.loops import checkpointed_scan, join_blocks, split_into_blocks
 from ..numerics.random import Keys, Stream, row_keys, stream
 from ..numerics.status import Status, first_failure, flag, poison, raise_if_failed
@@ -70,7 +71,7 @@ def filter(
         if not isinstance(value, kind):
             raise TypeError(f"`{name}` must be {example}; got {describe(value)}.")
     model, data = read_data(model, ys, ts, t0, inputs, state and state.time)
-    sized = method.sized(partial(_survey, method, model, data), state and state.carry)
+    sized = sized_for(method, model, data, state and state.carry)
     while True:
         arguments = sized, model, data, save, key if state is None else None, state
         # Inside `jit` even constant arguments give traced results.
@@ -81,8 +82,13 @@ def filter(
         if (sized := sized.refined(Status(int(result.status)))) is None:
             break
     if throw:
-        raise_if_failed(result.status, result.failed_at)
+        raise_if_failed(result.status, result.failed_at, partial(faulty_entry, model))
     return result
+
+
+def sized_for(method: AbstractFilter, model: Model, data: Data, carry: Any) -> AbstractFilter:
+    """The method, with any sizes that follow from concrete arguments."""
+    return method.sized(partial(_survey, method, model, data), carry)
 
 
 def _survey(method: AbstractFilter, model: Model, data: Data, fn: Any) -> np.ndarray | None:

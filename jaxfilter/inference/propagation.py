@@ -34,18 +34,24 @@ def propagate(
         0.368 0.466
     """
     length, ts = read_length(length, ts, "propagate")
+    blind = without_observation(model)
+    if isinstance(blind.dynamics, AbstractContinuousDynamics) and options.get("t0") is None:
+        options["t0"] = 0
+    return filter(method, blind, np.full(length, np.nan, float_type(blind)), ts=ts, **options)
+
+
+def without_observation(model: Any) -> Model:
+    """A model that sees nothing, from a `Model` or a pair `(prior, dynamics)`."""
     if isinstance(model, Model):
         model = model.prior, model.dynamics
     if not (isinstance(model, tuple | list) and len(model) == 2):
         raise TypeError(f"`model` must be a jf.Model or (prior, dynamics); got {describe(model)}.")
     prior, dynamics = model
     blind = Model(prior, dynamics, NonlinearObservation(_nothing, 1.0))
-    if not isinstance(prior, Categorical):
-        matrix = jnp.zeros((1, blind.size), float_type(blind))
-        blind = Model(prior, dynamics, LinearObservation(matrix, 1.0))
-    if isinstance(dynamics, AbstractContinuousDynamics) and options.get("t0") is None:
-        options["t0"] = 0
-    return filter(method, blind, np.full(length, np.nan, float_type(blind)), ts=ts, **options)
+    if isinstance(prior, Categorical):
+        return blind
+    matrix = jnp.zeros((1, blind.size), float_type(blind))
+    return Model(prior, dynamics, LinearObservation(matrix, 1.0))
 
 
 def _nothing(x: Any, t: Any, u: Any) -> float:

@@ -1,5 +1,6 @@
 """Drawing states and observations from a model."""
 
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
 from ..distributions import Draw
 from ..models import Model, Row
+from ..models.faults import faulty_entry
 from ..numerics.loops import branch, checkpointed_scan
 from ..numerics.random import Stream, row_keys, split, stream
 from ..numerics.status import Status, flag, poison, raise_if_failed
@@ -45,9 +47,9 @@ def simulate(
         ((100, 40), (100, 40))
     """
     length, ts = read_length(length, ts, "simulate")
-    xs, ys, status, row = _simulate(*read_data(model, Unobserved(length), ts, t0, inputs), key)
+    xs, ys, status, row = draw_series(*read_data(model, Unobserved(length), ts, t0, inputs), key)
     if throw:
-        raise_if_failed(status, row)
+        raise_if_failed(status, row, partial(faulty_entry, model))
     return xs, ys
 
 
@@ -63,7 +65,8 @@ def read_length(length: Any, ts: Any, user: str) -> tuple[int, Any]:
 
 
 @compiled
-def _simulate(model: Model, data: Data, key: Any) -> tuple[Array, Array, Array, Array]:
+def draw_series(model: Model, data: Data, key: Any) -> tuple[Array, Array, Array, Array]:
+    """The states, the observations, a status and its row."""
     model, rows, codes, _ = build_rows(model, data)
     prior_key, key = split(stream(key, Stream.SIMULATE))
 
@@ -84,4 +87,8 @@ def _simulate(model: Model, data: Data, key: Any) -> tuple[Array, Array, Array, 
     start, _ = keep(model.draw_prior(prior_key, 1))
     _, (xs, ys, sound) = checkpointed_scan(step, start, (rows, row_keys(key, 0, len(codes))))
     status, index = first_cause(model, rows, codes, flag(~sound, Status.NOT_FINITE))
-    return *poison((xs, ys), (status != 0) & (jnp.arange(len(codes)) >= index)), status, index
+    return (
+        *poison((xs, ys), (status != 0) & (jnp.arange(len(codes), dtype=jnp.int32) >= index)),
+        status,
+        index,
+    )

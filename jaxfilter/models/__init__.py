@@ -5,6 +5,7 @@ from .dynamics import AbstractDynamics, NonlinearDynamics, SampledDynamics
 from .external import external
 from .generators import carre_du_champ, generator
 from .linear import LinearDynamics, LinearSDE
+from .maps import Solenoid, TorusMap
 from .model import Model
 from .observations import (
     AbstractObservation,
@@ -32,6 +33,8 @@ __all__ = [
     "NonlinearObservation",
     "Row",
     "SampledDynamics",
+    "Solenoid",
+    "TorusMap",
     "carre_du_champ",
     "external",
     "generator",

@@ -31,7 +31,10 @@ class AbstractChain(AbstractDynamics):
         """The matrix that the user gave."""
 
     @abc.abstractmethod
-    def _is_valid(self, matrix: Float[Array, "k k"]) -> Bool[Array, ""]: ...
+    def valid_rows(self, matrix: Float[Array, "k k"]) -> Bool[Array, " k"]: ...
+
+    def _is_valid(self, matrix: Float[Array, "k k"]) -> Bool[Array, ""]:
+        return self.valid_rows(matrix).all()
 
     @abc.abstractmethod
     def _probabilities(self, matrix: Float[Array, "k k"], row: Row) -> Float[Array, "k k"]: ...
@@ -86,8 +89,8 @@ class MarkovChain(AbstractChain):
     def coefficient(self) -> Coefficient:
         return self.matrix
 
-    def _is_valid(self, matrix: Float[Array, "k k"]) -> Bool[Array, ""]:
-        return are_probabilities(matrix)
+    def valid_rows(self, matrix: Float[Array, "k k"]) -> Bool[Array, " k"]:
+        return jax.vmap(are_probabilities)(matrix)
 
     def _probabilities(self, matrix: Float[Array, "k k"], row: Row) -> Float[Array, "k k"]:
         return matrix
@@ -118,11 +121,13 @@ class JumpProcess(AbstractChain, AbstractContinuousDynamics):
         assert matrix is not None
         return jnp.abs(diagonal(matrix)).max()
 
-    def _is_valid(self, matrix: Float[Array, "k k"]) -> Bool[Array, ""]:
+    def valid_rows(self, matrix: Float[Array, "k k"]) -> Bool[Array, " k"]:
         # The chain that is offered a jump at twice each state's rate has these probabilities.
         rates = jnp.abs(diagonal(matrix))[:, None]
         scale = jnp.where(rates == 0, jnp.finfo(matrix.dtype).tiny, 2 * rates)
-        return are_probabilities(jnp.eye(len(matrix), dtype=matrix.dtype) + matrix / scale)
+        return jax.vmap(are_probabilities)(
+            jnp.eye(len(matrix), dtype=matrix.dtype) + matrix / scale
+        )
 
     def _probabilities(self, matrix: Float[Array, "k k"], row: Row) -> Float[Array, "k k"]:
         balanced = matrix - jnp.diag(matrix.sum(1))

@@ -136,6 +136,9 @@ class LinearSDE(AbstractLinearDynamics, AbstractDiffusion):
         self.offset = as_optional(offset, "offset")
         self.angles = as_angles(angles)
 
+    def matrix_at(self, row: Row, size: int) -> Float[Array, "d d"]:
+        return densify(self.affine_at(size, size, departure(row))[0], size)
+
     def transition(self, row: Row, size: int) -> Transition:
         matrix, forcing = self.affine_at(size, size, departure(row))
         intensity = self.intensity_at(forcing, row.t_prev, row)

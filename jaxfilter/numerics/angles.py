@@ -29,3 +29,11 @@ def wrap(x: Array, angles: tuple[int, ...]) -> Array:
     if not angles:
         return x
     return on_angles(angles, x - 2 * np.pi * jnp.round(x / (2 * np.pi)), x)
+
+
+def embed(components: Float[Array, "d ..."], angles: tuple[int, ...]) -> Float[Array, "e ..."]:
+    """Along the first axis: the components, with a cosine and a sine for each angle."""
+    if not angles:
+        return components
+    parts = ((jnp.cos(x), jnp.sin(x)) if k in angles else (x,) for k, x in enumerate(components))
+    return jnp.stack([value for part in parts for value in part])

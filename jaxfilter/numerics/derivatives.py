@@ -18,6 +18,15 @@ def tangent_only(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return with_rule(jnp.zeros_like, lambda _, primals, tangents: tangents[0], x)
 
 
+def first_derivative_only(x: Float[Array, "*shape"], message: str) -> Float[Array, "*shape"]:
+    """`tangent_only`, for an `x` whose second derivative would be wrong and raises `message`."""
+
+    def rule(zero: Array, primals: Any, tangents: Any) -> Array:
+        return refuse_derivative(zero + 1, primals, message) * tangents[0]
+
+    return with_rule(jnp.zeros_like, rule, x)
+
+
 def refuse_derivative(value: Array, sources: Any, message: str) -> Array:
     """`value`, except that differentiating any float leaf of `sources` raises `message`."""
 

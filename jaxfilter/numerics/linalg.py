@@ -89,7 +89,7 @@ def short_sum(x: Float[Array, "*batch k"]) -> Float[Array, "*batch"]:
     return functools.reduce(operator.add, terms)
 
 
-def leading_sum(x: Float[Array, "k *rest"]) -> Float[Array, "*rest"]:
+def leading_sum(x: Float[Array, "k ..."]) -> Float[Array, "..."]:
     """The sum over the first axis, unrolled so that it fuses if that is short."""
     if not 0 < len(x) <= _UNROLLED_SUM:
         return x.sum(axis=0)

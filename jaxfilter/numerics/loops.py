@@ -12,6 +12,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Array, Bool, Int, Shaped
 
+from .devices import on_cpu
 from .rules import unless_differentiated
 from .trees import concatenate, select, take
 
@@ -164,6 +165,24 @@ def checkpointed_scan[Carry](
         carry, rest = scan(carry, take(arrays, slice(whole, None)))
         outputs = concatenate([outputs, rest])
     return carry, outputs
+
+
+def map_in_chunks(fn: Callable[[Any], Any], xs: Array, bytes_each: int) -> Any:
+    """`vmap(fn)(xs)` in equal chunks that suit the device's memory, given what one call holds."""
+    most = max(chunk_bytes() // max(bytes_each, 1), 1)
+    if most >= len(xs):
+        return jax.vmap(fn)(xs)
+    count = -(-len(xs) // most)
+    size = -(-len(xs) // count)
+    # The last chunk repeats its final member, so that one program serves them all.
+    chunks = xs[jnp.minimum(jnp.arange(count * size), len(xs) - 1).reshape(count, size)]
+    outputs = lax.map(jax.checkpoint(jax.vmap(fn), prevent_cse=False), chunks)
+    return take(join_blocks(outputs), slice(len(xs)))
+
+
+def chunk_bytes() -> int:
+    """What a chunk of work should hold: a CPU's cache, or enough to fill an accelerator."""
+    return 2**21 if on_cpu() else 2**28
 
 
 def even_block_size(length: int, least: int) -> int:

@@ -29,6 +29,7 @@ class Stream(enum.IntEnum):
     SIMULATE = 0x51A7E001
     FILTER = 0x51A7E002
     CONTROL = 0x51A7E003
+    STABILITY = 0x51A7E004
 
 
 def as_key(key: Any) -> PRNGKeyArray:

@@ -1,12 +1,15 @@
 """Failures carried as data, so that they survive `jit` and stay within one batch member."""
 
 import enum
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
+
+from .trees import known_integer
 
 
 class Status(enum.IntEnum):
@@ -52,6 +55,16 @@ class Status(enum.IntEnum):
     UNEVEN_GRID = 37
     TAKES_NO_DATA = 38
     GAP_TOO_LONG = 39
+    TOO_FEW_STEPS = 40
+    INVALID_HORIZON = 41
+    POINT_MASS = 42
+    NOT_DOMINATED = 43
+    UNDERFLOW = 44
+    PAST_HORIZON = 45
+    NO_INVARIANT_LAW = 46
+    TREE_TOO_SHALLOW = 47
+    INVALID_SOLENOID = 48
+    PRIOR_OFF_NODES = 49
 
     @property
     def message(self) -> str:
@@ -200,6 +213,42 @@ _MESSAGES = {
         "one gap needs more steps than this method takes. Divide it with rows of NaN. GridFilter "
         "takes fewer on a coarser grid, and Kalman crosses any gap of a linear model at once"
     ),
+    Status.TOO_FEW_STEPS: (
+        "the steps are too long for the fastest jump rate or for the sensor. Raise `steps`, or "
+        "leave it out; if that needs over 2¹⁶ of them, shorten the horizon"
+    ),
+    Status.INVALID_HORIZON: "the horizon must be positive and finite",
+    Status.POINT_MASS: (
+        "the prior sits on one state, so there is no variance to decay and no Poincaré constant"
+    ),
+    Status.NOT_DOMINATED: (
+        "the true prior has mass where the model's prior has none, so their χ² is infinite"
+    ),
+    Status.UNDERFLOW: (
+        "the filter forgets so much that what is left is below this precision. Shorten the "
+        'horizon, or use float64 after jax.config.update("jax_enable_x64", True)'
+    ),
+    Status.PAST_HORIZON: (
+        "the posterior has finer detail than the nodes hold: two resolutions differ by more than "
+        "`tol`. Raise `n`. A lattice lasts for a number of rows that grows only as log n, while "
+        "FourierFilter and ChebyshevFilter have no such horizon"
+    ),
+    Status.NO_INVARIANT_LAW: (
+        "no invariant law was found. A LinearSDE must be stable, and an SDE must return from far "
+        "out and have noise everywhere. For a law that you know, pass `law`"
+    ),
+    Status.TREE_TOO_SHALLOW: (
+        "each step of the tree must be shorter than 1 / max h². Raise `depth`, shorten `tau`, or "
+        "subtract a constant from h"
+    ),
+    Status.INVALID_SOLENOID: (
+        "a solenoid needs 0 < contraction < radius, and radius + contraction < 1"
+    ),
+    Status.PRIOR_OFF_NODES: (
+        "the prior's density does not add up to 1 on the nodes. Raise `n` if it is narrow. Its "
+        "`log_prob` must be normalised over angles in [-π, π], and for a solenoid over "
+        "|Re z|, |Im z| ≤ 1"
+    ),
     Status.DEGENERATE: (
         "this method needs a belief whose covariance is positive definite. Give every component "
         "of the prior some variance, and a transport ensemble more members than components"
@@ -210,14 +259,15 @@ _MESSAGES = {
 class FilterError(ValueError):
     """A numerical failure or an invalid value, with its `status` and, if it has one, its `row`."""
 
-    def __init__(self, status: Status, row: int | None = None) -> None:
-        super().__init__(status, row)
+    def __init__(self, status: Status, row: int | None = None, detail: str = "") -> None:
+        super().__init__(status, row, detail)
         self.status = status
         self.row = row
+        self.detail = detail
 
     def __str__(self) -> str:
         place = "" if self.row is None else f" at row {self.row}"
-        return f"{self.status.name}{place}: {self.status.message}."
+        return f"{self.status.name}{place}: {self.status.message}. {self.detail}".rstrip()
 
 
 def flag(failed: Any, status: Status) -> Int[Array, "..."]:
@@ -247,11 +297,9 @@ def poison(tree: Any, failed: Any) -> Any:
     return jax.tree.map(poison_leaf, tree)
 
 
-def raise_if_failed(status: Array, row: Array | None = None) -> None:
+def raise_if_failed(
+    status: Array, row: Array | None = None, detail: Callable[[Status], str] = lambda _: ""
+) -> None:
     """Raise `FilterError` for a failure, unless the status is still being traced."""
-    try:
-        code = int(status)
-    except jax.errors.ConcretizationTypeError:
-        return
-    if code != Status.OK:
-        raise FilterError(Status(code), None if row is None else int(row))
+    if code := known_integer(status):
+        raise FilterError(Status(code), None if row is None else int(row), detail(Status(code)))

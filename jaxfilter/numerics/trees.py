@@ -114,6 +114,14 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))  # pyright: ignore[reportAttributeAccessIssue]
 
 
+def known_integer(value: Any) -> int | None:
+    """The value if it can be read now, as under `grad` alone; None under `jit` or `vmap`."""
+    try:
+        return int(value)
+    except jax.errors.ConcretizationTypeError:
+        return None
+
+
 def float_type(*trees: Any) -> np.dtype:
     """The precision to work in: the widest among the leaves, and at least float32."""
     floats = [leaf for leaf in jax.tree.leaves(trees) if is_float(leaf)]

@@ -3,6 +3,7 @@
 from .control import comparison, convergence, rollout, transient
 from .estimates import estimate
 from .filters import accuracy, density, dispersion
+from .stability import forgetting, sensor_design
 from .sweeps import sweep
 
 __all__ = [
@@ -12,7 +13,9 @@ __all__ = [
     "density",
     "dispersion",
     "estimate",
+    "forgetting",
     "rollout",
+    "sensor_design",
     "sweep",
     "transient",
 ]

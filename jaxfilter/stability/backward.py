@@ -1,0 +1,195 @@
+"""The backward map of two filters (Kim, Joshi and Mehta 2024), and the decay of its variance.
+
+The model's prior is ν and the true one μ. With γ the ratio of their filters at the horizon, the
+backward map is y₀(x) = E^ν[γ(X_T) | X₀ = x].
+"""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from ..distributions import Categorical
+from ..metrics import chi_squared
+from ..models import Model
+from ..numerics.linalg import leading_sum, matvec, safe_sqrt
+from ..numerics.loops import join_blocks
+from ..numerics.random import Stream, stream
+from ..numerics.status import Status, first_failure, flag, poison
+from ..numerics.trees import as_float, compiled, describe
+from .chain import Chain, check, read_chain
+from .information import Sampler, per_probability
+from .paths import (
+    Estimate,
+    Paths,
+    Stepper,
+    Steps,
+    as_paths,
+    pair_sums,
+)
+from .steps import run_status, steps_for
+
+
+class BackwardMap(eqx.Module):
+    """The outcome of `backward_map`. Each `Estimate` has a `value` and a `standard_error`.
+
+    Attributes:
+        y0: The backward map at each state. Its mean under ν is 1, and under μ is 1 + `chi2`.
+        v0: The martingale part of its BSDE at time 0: how y0 responds to each component of a
+            whitened increment. At a later time, restart from the two filters there.
+        variance: The variance of y0 under ν.
+        chi2: The χ² of the two filters at the horizon, averaged under μ.
+        jensen_bound: The same average under ν, which `variance` does not exceed.
+        key_estimate: √(variance · initial_chi2), which `chi2` does not exceed.
+        initial_chi2: The χ² of μ against ν.
+        status: A `Status` code. After a failure the figures are NaN.
+    """
+
+    y0: Estimate
+    v0: Estimate
+    variance: Estimate
+    chi2: Estimate
+    jensen_bound: Estimate
+    key_estimate: Float[Array, "*batch"]
+    initial_chi2: Float[Array, "*batch"]
+    status: Int[Array, "*batch"]
+
+
+def backward_map(
+    model: Model,
+    true_prior: Any,
+    horizon: Any = 1.0,
+    *,
+    key: Any,
+    paths: int = 4096,
+    steps: int | None = None,
+    throw: bool = True,
+) -> BackwardMap:
+    """What the filters' mismatch at the horizon says of the first state, and the bounds it gives.
+
+    Args:
+        model: A `JumpProcess` observed through `Increments`. Its prior is the wrong one, ν.
+        true_prior: μ, as probabilities or a `Categorical`. It must vanish where ν does.
+        horizon: The time T.
+        key: A random key.
+        paths: The least number of observation paths.
+        steps: The number of time steps. By default it follows the rates and the sensor.
+        throw: Whether a failure raises `FilterError`, where it is not traced.
+
+    Example:
+        >>> model = jf.zoo.hidden_markov([[-1.0, 1.0], [2.0, -2.0]], [2.0, 0.0], [0.5, 0.5])
+        >>> found = jf.stability.backward_map(model, [0.9, 0.1], 0.2, key=jax.random.key(0))
+        >>> bool(found.variance.value < found.jensen_bound.value)
+        True
+    """
+    true_prior = as_prior(true_prior, model)
+    chain, truth = read_pair(model, true_prior, "backward_map")
+    horizon, count = as_float(horizon, "horizon", scalar=True), as_paths(paths)
+    found = _backward_map(chain, truth, horizon, key, count, steps_for(chain, horizon, steps))
+    if throw:
+        check(found.status, model, true_prior)
+    return found
+
+
+def as_prior(law: Any, model: Any) -> Any:
+    """The `true_prior` of a model, where a chain's may be plain probabilities."""
+    if not isinstance(model, Model):
+        raise TypeError(f"`model` must be a jf.Model; got {describe(model)}.")
+    if model.states is None:
+        return law
+    law = law if isinstance(law, Categorical) else Categorical(as_float(law, "true_prior"))
+    if len(law.probs) != model.states:
+        raise ValueError(
+            f"`true_prior` has {len(law.probs)} states, but the model has {model.states}."
+        )
+    return law
+
+
+def read_pair(model: Model, true_prior: Categorical, user: str) -> tuple[Chain, Float[Array, " k"]]:
+    """The chain, with a status that covers both priors, and the true prior."""
+    return _with_truth(read_chain(model, user), true_prior)
+
+
+@compiled
+def _with_truth(chain: Chain, truth: Categorical) -> tuple[Chain, Array]:
+    probs = truth.probs.astype(chain.prior.dtype)
+    outside = flag(jnp.any((probs > 0) & (chain.prior == 0)), Status.NOT_DOMINATED)
+    status = first_failure(chain.status, truth.status(), outside)
+    return chain._replace(status=status), probs / probs.sum()
+
+
+def deviations(prior: Float[Array, " k"]) -> Float[Array, "k k"]:
+    """The directions from the prior to each point mass."""
+    return jnp.eye(len(prior), dtype=prior.dtype) - prior[None]
+
+
+def mismatch(paths: Paths) -> tuple[Float[Array, "k n"], Float[Array, " n"]]:
+    """γ - 1 and χ² on each path, where the last filter has the true prior."""
+    difference = paths.probs[:, -1] - paths.own
+    excess = per_probability(difference, paths.own)
+    return excess, leading_sum(difference * excess)
+
+
+def map_sums(paths: Paths) -> tuple[Float[Array, "k half"], Float[Array, " half"]]:
+    """For paths that carry the `deviations`: each pair's weighted y₀ - 1, and its weight."""
+    terms = leading_sum(paths.tangents * mismatch(paths)[0][:, None])
+    return pair_sums(paths.weights[1:2] * terms), pair_sums(paths.weights[1])
+
+
+def map_totals(sampler: Sampler, truth: Float[Array, " k"]) -> tuple[Array, ...]:
+    """The `map_sums` of every pair, its weighted χ² under ν and μ, and the weights' spread."""
+
+    def reduce(paths: Paths) -> tuple[Array, ...]:
+        sums, weights = map_sums(paths)
+        chi2s = pair_sums(paths.weights[1:] * mismatch(paths)[1][None])
+        return sums.T, weights, chi2s.T, paths.spread[None]
+
+    totals = join_blocks(sampler.each_chunk(deviations(sampler.prior), reduce, truth))
+    return totals[0].T, totals[1], totals[2].T, totals[3].mean()
+
+
+def tilted(laws: Float[Array, "n k"], levels: Float[Array, "k m"], z: Array) -> Array:
+    """Each law after an instantaneous increment `z`."""
+    masses = laws * jnp.exp(matvec(levels, z))[None]
+    return masses / masses.sum(1, keepdims=True)
+
+
+def map_variance(prior: Array, sums: Float[Array, "k n"], weights: Float[Array, " n"]) -> Estimate:
+    """The variance of y₀ under the prior, with the error of its linearisation."""
+    excess = sums.sum(1) / weights.sum()
+    linear = Estimate.of(matvec(sums.T, prior * excess), weights)
+    return Estimate(linear.value, 2 * linear.standard_error)
+
+
+@compiled
+def _backward_map(
+    chain: Chain, truth: Array, horizon: Array, key: PRNGKeyArray, count: int, steps: Steps
+) -> BackwardMap:
+    horizon, key = horizon.astype(truth.dtype), stream(key, Stream.STABILITY)
+    stepper = Stepper.over(chain, horizon, steps)
+
+    def sample(z: Array) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+        priors = tilted(jnp.stack([chain.prior, truth]), chain.centred_levels, z)
+        totals = map_totals(Sampler(stepper, priors[0], steps, key, count), priors[1])
+        sums, weights = totals[:2]
+        excess = sums.sum(1) / weights.sum()
+        return (sums - excess[:, None] * weights[None], excess), totals
+
+    still = jnp.zeros_like(chain.levels[0])
+    (residuals, slopes), (sums, weights, chi2s, spread) = jax.jacfwd(sample, has_aux=True)(still)
+    excess, variance = Estimate.of(sums, weights), map_variance(chain.prior, sums, weights)
+    noise = Estimate.of(residuals.mT, weights).standard_error
+    initial = chi_squared(truth, chain.prior)
+    figures = (
+        Estimate(1 + excess.value, excess.standard_error),
+        Estimate(slopes, noise),
+        variance,
+        Estimate.of(chi2s[1], weights),
+        Estimate.of(chi2s[0], weights),
+        safe_sqrt(variance.value * initial),
+        initial,
+    )
+    status = run_status(chain, horizon, steps, spread, figures)
+    return BackwardMap(*poison(figures, status != 0), status)

@@ -1,0 +1,193 @@
+"""A jump process in white noise as three arrays, and the algebra of its rate matrix."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from ..distributions import Categorical
+from ..filters.continuous import varies_by_row
+from ..models import Increments, JumpProcess, Model, Row
+from ..models.faults import faulty_entry
+from ..numerics.derivatives import first_derivative_only
+from ..numerics.integrators import exponential
+from ..numerics.lapack import diagonalise
+from ..numerics.linalg import diagonal, epsilon, identity_like, matmul, matvec, safe_sqrt, sandwich
+from ..numerics.loops import repeat_while
+from ..numerics.products import dot
+from ..numerics.status import Status, first_failure, flag, poison, raise_if_failed
+from ..numerics.trees import all_finite, cast, compiled, describe, float_type
+
+_MOST_SQUARINGS = 256
+
+
+class Chain(NamedTuple):
+    """`levels` is h for unit noise, and `status` says whether the model was valid."""
+
+    rates: Float[Array, "k k"]
+    levels: Float[Array, "k m"]
+    prior: Float[Array, " k"]
+    status: Int[Array, ""]
+
+    @property
+    def fastest(self) -> Float[Array, ""]:
+        return jnp.abs(diagonal(self.rates)).max()
+
+    @property
+    def centred_levels(self) -> Float[Array, "k m"]:
+        """h about the middle of its range. A constant tells the filter nothing."""
+        middle = (self.levels.max(0, keepdims=True) + self.levels.min(0, keepdims=True)) / 2
+        return self.levels - lax.stop_gradient(middle)
+
+    def transition(self, duration: Float[Array, ""]) -> Float[Array, "k k"]:
+        matrix = exponential(self.rates, duration)
+        # Rounding must leave no negative entry, but one that is zero still has a slope.
+        return jnp.where(matrix < 0, 0, matrix)
+
+    def carre_du_champ(self, f: Float[Array, " k"], g: Float[Array, " k"]) -> Float[Array, " k"]:
+        """Γ(f, g) at each state."""
+        return jnp.sum(self.rates * (f[None] - f[:, None]) * (g[None] - g[:, None]), axis=1)
+
+    def energy(self, law: Float[Array, " k"]) -> Float[Array, "modes modes"]:
+        """The quadratic form law(Γg), on the coordinates of g in `complement(law)`."""
+        flows = law[:, None] * (self.rates - jnp.diag(diagonal(self.rates)))
+        links, root = flows + flows.T, safe_sqrt(law)
+        form = ratio(ratio(jnp.diag(links.sum(1)) - links, root[:, None]), root[None])
+        return sandwich(complement(law), form)
+
+    def limit(self) -> Float[Array, "k k"]:
+        """exp(A t) as t → ∞. Every term is positive, so rates may lie any distance apart."""
+        fastest = lax.stop_gradient(self.fastest)
+        step = identity_like(self.rates) + self.rates / jnp.where(fastest > 0, 2 * fastest, 1)
+
+        def square(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            power = matmul(state[0], state[0])
+            power /= power.sum(1, keepdims=True)
+            return power, jnp.any(jnp.abs(power - state[0]) > epsilon(power) ** 0.75 * power)
+
+        return repeat_while(lambda _, s: s[1], square, _MOST_SQUARINGS, (step, jnp.array(True)))[0]
+
+    def invariant(self) -> Float[Array, " k"]:
+        """The law that the prior tends to."""
+        return matvec(self.limit().T, self.prior)
+
+
+def read_chain(model: Any, user: str, sensor: bool = True) -> Chain:
+    """The arrays of a model. Without `sensor`, any observation will do and `levels` is zero."""
+    if not (isinstance(model, Model) and isinstance(model.dynamics, JumpProcess)):
+        got = f"a {describe(model.dynamics)}" if isinstance(model, Model) else describe(model)
+        raise TypeError(
+            f"`{user}` needs a jf.Model with a JumpProcess, such as jf.zoo.hidden_markov; got "
+            f"{got}. `forgetting` serves any model."
+        )
+    if sensor and not isinstance(model.observation, Increments):
+        raise TypeError(
+            f"`{user}` needs the state observed in white noise: wrap a NonlinearObservation in "
+            "jf.Increments. `forgetting` serves any model."
+        )
+    return _read_chain(model, user, sensor)
+
+
+def valid_chain(model: Any, user: str, sensor: bool = True) -> Chain:
+    """For results that carry no status: an invalid model raises, or if it is traced gives NaN."""
+    chain = read_chain(model, user, sensor)
+    check(chain.status, model)
+    return poison(chain, chain.status != 0)
+
+
+def check(status: Array, model: Any, true_prior: Any = None) -> None:
+    raise_if_failed(status, detail=partial(faulty_entry, model, true_prior=true_prior))
+
+
+@compiled
+def _read_chain(model: Model, user: str, sensor: bool) -> Chain:
+    model = cast(model, float_type(model))
+    prior, dynamics, observation = model.prior, model.dynamics, model.observation
+    assert isinstance(prior, Categorical)
+    assert isinstance(dynamics, JumpProcess)
+
+    def read(row: Row) -> tuple[Any, Array]:
+        if not (sensor and isinstance(observation, Increments)):
+            return dynamics.matrix_at(row), jnp.zeros_like(prior.probs)[:, None]
+        levels = jax.vmap(lambda x: observation.expected(x, row))(prior.nodes)
+        whitener = observation.noise_at(row, levels.shape[1]).whitener(jnp.isfinite(levels[0]))
+        return dynamics.matrix_at(row), jax.vmap(whitener)(levels) + 0 * levels
+
+    row = unit_row(read, prior.probs.dtype, user)
+    rates, levels = read(row)
+    status = first_failure(
+        model.status(),
+        dynamics.status(row),
+        flag(~all_finite(levels), Status.SINGULAR_OBSERVATION if sensor else Status.OK),
+    )
+    rates -= jnp.diag(diagonal(rates))
+    return Chain(rates - jnp.diag(rates.sum(1)), levels, prior.probs / prior.probs.sum(), status)
+
+
+def unit_row(read: Any, dtype: Any, user: str) -> Row:
+    """A row of unit length, for coefficients that `read(row)` must find constant."""
+    row = Row(jnp.zeros(0, dtype), jnp.zeros((), dtype), jnp.ones((), dtype))
+    if varies_by_row(read, row):
+        raise TypeError(
+            f"`{user}` needs a model that does not vary in time. `forgetting` serves any model."
+        )
+    return row
+
+
+def complement(law: Float[Array, " k"]) -> Float[Array, "modes k"]:
+    """Orthonormal rows that are orthogonal to √law: √law times functions of mean zero."""
+    root = safe_sqrt(law)
+    mirror = root.at[0].add(1)
+    return (jnp.eye(len(law), dtype=law.dtype) - jnp.outer(mirror, mirror) / mirror[0])[1:]
+
+
+def as_state_function(
+    law: Float[Array, " k"], coordinates: Float[Array, " modes"]
+) -> Float[Array, " k"]:
+    """The function with these coordinates in `complement`, its largest entry made positive."""
+    scaled = matvec(complement(law).T, coordinates)
+    return ratio(scaled * jnp.sign(scaled[jnp.argmax(jnp.abs(scaled))]), safe_sqrt(law))
+
+
+def ratio(above: Array, below: Array) -> Array:
+    """The quotient, and zero where the divisor is."""
+    empty = below == 0
+    return jnp.where(empty, 0, above / jnp.where(empty, 1, below))
+
+
+def variance(law: Float[Array, " k"], f: Float[Array, " k"]) -> Float[Array, ""]:
+    return jnp.sum(law * (f - jnp.sum(law * f)) ** 2)
+
+
+def horizon_status(horizon: Float[Array, ""]) -> Int[Array, ""]:
+    return flag(~((horizon > 0) & jnp.isfinite(horizon)), Status.INVALID_HORIZON)
+
+
+def constant_status(chain: Chain, tau: Array) -> Int[Array, ""]:
+    """Whether the chain has a Poincaré constant at its prior."""
+    if len(chain.prior) < 2:
+        raise ValueError("A Poincaré constant needs a chain with two states or more.")
+    lone = flag(jnp.sum(chain.prior > 0) < 2, Status.POINT_MASS)
+    return first_failure(chain.status, horizon_status(tau), lone)
+
+
+def slope_at_extremal(quotient: Float[Array, ""]) -> Float[Array, ""]:
+    """Zero, with the derivative of a quotient at a fixed extremal: that of its extreme value."""
+    message = (
+        "A Poincaré constant is differentiated with its extremal function held fixed, which gives "
+        "first derivatives only. Take differences of the gradient, at a fixed key."
+    )
+    return first_derivative_only(quotient, message)
+
+
+def extreme_eigenvalue(
+    matrix: Float[Array, "n n"], index: int
+) -> tuple[Float[Array, ""], Float[Array, " n"], Float[Array, " n"]]:
+    """The first or last eigenvalue of a symmetric matrix, its vector, and all the values."""
+    size = lax.stop_gradient(jnp.abs(matrix).max())
+    values, vectors = diagonalise(ratio(lax.stop_gradient(matrix), size))
+    values, vector = size * values, vectors[:, index]
+    return values[index] + slope_at_extremal(dot(vector, matvec(matrix, vector))), vector, values

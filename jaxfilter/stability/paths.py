@@ -1,0 +1,167 @@
+"""Filters of a chain, and their derivatives by the prior, along sampled observation paths.
+
+The observations come from the innovations of a guiding filter, so no jump is simulated and every
+result is smooth in the model. Weights make that exact for the chain split into steps, which leaves
+a bias of second order in the step. Paths lie along the last axis, in antithetic halves.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from ..numerics.fusion import computed_once
+from ..numerics.linalg import leading_sum, matmul
+from ..numerics.loops import checkpointed_scan, repeat
+from ..numerics.random import normal
+from ..numerics.trees import as_count
+from .chain import Chain
+
+Steps = int | Int[Array, ""]
+
+MOST_STEPS = 2**16
+# Filters are normalised once in a block of steps. Reverse mode recomputes the blocks of a long run.
+_BLOCK, _STORED_STEPS = 16, 64
+
+
+class Paths(NamedTuple):
+    """Filters that share each observation path: the guide, the model's own, and any others.
+
+    Attributes:
+        probs: Each filter's probabilities.
+        weights: The likelihood of the path under each filter's prior, against its sampling law.
+        tangents: How the model's own filter changes along some directions of its prior.
+        scores: How its log-likelihood does.
+    """
+
+    probs: Float[Array, "k filters n"]
+    weights: Float[Array, "filters n"]
+    tangents: Float[Array, "k directions n"]
+    scores: Float[Array, "directions n"]
+
+    @classmethod
+    def start(
+        cls, priors: Float[Array, "priors k"], directions: Float[Array, "directions k"], n: int
+    ) -> "Paths":
+        """The first of `priors` is the model's own. Each direction sums to zero."""
+        laws = jnp.vstack([_guide(priors[0]), priors]).T
+        probs, tangents = (jnp.repeat(x[..., None], n, axis=-1) for x in (laws, directions.T))
+        return cls(probs, jnp.ones_like(probs[0]), tangents, jnp.zeros_like(tangents[0]))
+
+    @property
+    def own(self) -> Float[Array, "k n"]:
+        return self.probs[:, 1]
+
+    @property
+    def spread(self) -> Float[Array, ""]:
+        """The mean square departure of the guide's weights from one. Long steps raise it."""
+        return jnp.mean((lax.stop_gradient(self.weights[0]) - 1) ** 2)
+
+    def through(self, linear: Callable[[Array], Array]) -> "Paths":
+        """After a map that acts alike on the unnormalised filters and on their tangents."""
+        count = self.probs.shape[1]
+        masses = computed_once(linear(jnp.concatenate([self.probs, self.tangents], axis=1)))
+        totals = computed_once(leading_sum(masses))
+        probs = masses[:, :count] / totals[None, :count]
+        # Taking out the part along the filter keeps a small tangent accurate.
+        scores = totals[count:] / totals[1:2]
+        tangents = masses[:, count:] / totals[None, 1:2] - scores[None] * probs[:, 1:2]
+        return Paths(probs, self.weights * totals[:count], tangents, self.scores + scores)
+
+
+class Stepper(NamedTuple):
+    """What the equal steps over one horizon share."""
+
+    half: Float[Array, "k k"]
+    signals: Float[Array, "k m"]
+
+    @classmethod
+    def over(cls, chain: Chain, horizon: Float[Array, ""], steps: Steps) -> "Stepper":
+        length = horizon / jnp.maximum(jnp.asarray(steps).astype(horizon.dtype), 1)
+        return cls(chain.transition(length / 2), chain.centred_levels * jnp.sqrt(length))
+
+    def follow(self, paths: Paths, steps: Steps, key: PRNGKeyArray) -> Paths:
+        """The paths one horizon later. Traced `steps` must be a multiple of 16."""
+        whole, signals = matmul(self.half, self.half), self.signals
+        size = _BLOCK
+        if isinstance(steps, int):
+            size = max(size for size in range(1, _BLOCK + 1) if steps % size == 0)
+        shape = size, signals.shape[1], paths.probs.shape[-1] // 2
+
+        def step(masses: Array, inputs: tuple[Array, Array]) -> tuple[Array, None]:
+            weighed = masses * _likelihoods(signals, masses[:, 0], inputs[1])[:, None]
+            return _moved(weighed, jnp.where(inputs[0] == steps - 1, self.half, whole)), None
+
+        def block(number: Array, paths: Paths) -> Paths:
+            # Single-precision draws are five times faster, and far finer than the steps' error.
+            shocks = normal(jax.random.fold_in(key, number), shape, jnp.float32)
+            indices = size * number + jnp.arange(size, dtype=jnp.int32)
+            inputs = indices, jnp.concatenate([shocks, -shocks], axis=-1)
+            body = jax.checkpoint(step, prevent_cse=False)
+            return paths.through(lambda masses: lax.scan(body, masses, inputs)[0])
+
+        paths = paths._replace(
+            probs=_moved(paths.probs, self.half), tangents=_moved(paths.tangents, self.half)
+        )
+        if not isinstance(steps, int):
+            return repeat(block, steps // size, MOST_STEPS // size, paths)
+        numbers = jnp.arange(steps // size, dtype=jnp.int32)
+        scan = lax.scan if steps <= _STORED_STEPS else checkpointed_scan
+        return scan(lambda paths, number: (block(number, paths), None), paths, numbers)[0]
+
+
+def _moved(masses: Float[Array, "k ..."], transition: Float[Array, "k k"]) -> Array:
+    return matmul(transition.T, masses.reshape(len(masses), -1)).reshape(masses.shape)
+
+
+def _likelihoods(
+    signals: Float[Array, "k m"], guide: Float[Array, "k n"], shocks: Float[Array, "m n"]
+) -> Float[Array, "k n"]:
+    """Of each state, against the law of the step's increment: the guide's mean plus `shocks`."""
+    expected = matmul(signals.T, guide) / leading_sum(guide)[None]
+    shocks = shocks.astype(signals.dtype)
+    if signals.shape[1] == 1:
+        return jnp.exp((signals - expected) * (shocks - (signals - expected) / 2))
+    logs = matmul(signals, shocks + expected) - jnp.sum(signals**2, 1, keepdims=True) / 2
+    return jnp.exp(logs - leading_sum(expected * (shocks + expected / 2))[None])
+
+
+def _guide(prior: Float[Array, " k"]) -> Float[Array, " k"]:
+    """The prior with its small entries raised, so that paths from rare states are sampled."""
+    floor = 0.5 / len(prior)
+    raised = jnp.where((prior > 0) & (prior < floor), floor, prior)
+    return raised / raised.sum()
+
+
+def as_paths(value: Any, name: str = "paths") -> int:
+    count = as_count(value, name, minimum=4)
+    if count % 2:
+        raise ValueError(f"`{name}` must be even, since paths come in pairs; got {count}.")
+    return count
+
+
+def pair_sums(values: Float[Array, "*batch n"]) -> Float[Array, "*batch half"]:
+    """Antithetic pairs, unlike their members, are independent."""
+    first, second = jnp.split(values, 2, axis=-1)
+    return first + second
+
+
+class Estimate(NamedTuple):
+    """A Monte Carlo `value`, with its `standard_error`."""
+
+    value: Float[Array, "..."]
+    standard_error: Float[Array, "..."]
+
+    @classmethod
+    def of(cls, sums: Float[Array, "*batch n"], weights: Float[Array, " n"]) -> "Estimate":
+        """The ratio of the totals of independent weighted `sums`, and of their `weights`."""
+        weights, count = jnp.broadcast_to(weights, sums.shape), len(weights)
+        value = sums.sum(-1) / weights.sum(-1)
+        residuals = lax.stop_gradient((sums - value[..., None] * weights) / weights.mean())
+        # Squares of what a filter has all but forgotten would underflow.
+        size = jnp.abs(residuals).max(-1, keepdims=True)
+        squares = jnp.sum((residuals / jnp.where(size > 0, size, 1)) ** 2, -1)
+        return cls(value, size[..., 0] * jnp.sqrt(squares / (count * (count - 1))))
