@@ -2,7 +2,7 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
-.PHONY: run test test-full test-exhaustive lint bench bench-accelerator bench-continuous bench-proximal bench-control
+.PHONY: run test test-full test-exhaustive lint bench bench-accelerator bench-continuous bench-proximal bench-control bench-stability
 
 run: .venv/has-core
 	$(BIN)/jaxfilter run configs/nile.toml
@@ -43,6 +43,9 @@ bench-proximal: .venv/has-core
 
 bench-control: .venv/has-core
 	$(BIN)/python -m benchmarks.control $(ROWS)
+
+bench-stability: .venv/has-test
+	$(BIN)/python -m benchmarks.stability $(ROWS)
 
 .venv/has-core: pyproject.toml
 	$(PYTHON) -m venv .venv

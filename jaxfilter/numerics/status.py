@@ -65,6 +65,7 @@ class Status(enum.IntEnum):
     TREE_TOO_SHALLOW = 47
     INVALID_SOLENOID = 48
     PRIOR_OFF_NODES = 49
+    RARE_PATHS = 50
 
     @property
     def message(self) -> str:
@@ -248,6 +249,10 @@ _MESSAGES = {
         "the prior's density does not add up to 1 on the nodes. Raise `n` if it is narrow. Its "
         "`log_prob` must be normalised over angles in [-π, π], and for a solenoid over "
         "|Re z|, |Im z| ≤ 1"
+    ),
+    Status.RARE_PATHS: (
+        "over this horizon the averages belong to paths too rare for nested sampling to find. "
+        "Shorten it, or use `backward_map` and `poincare_constant`, which seek such paths out"
     ),
     Status.DEGENERATE: (
         "this method needs a belief whose covariance is positive definite. Give every component "

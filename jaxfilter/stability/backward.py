@@ -15,20 +15,19 @@ from ..distributions import Categorical
 from ..metrics import chi_squared
 from ..models import Model
 from ..numerics.linalg import leading_sum, matvec, safe_sqrt
-from ..numerics.loops import join_blocks
 from ..numerics.random import Stream, stream
 from ..numerics.status import Status, first_failure, flag, poison
 from ..numerics.trees import as_float, compiled, describe
 from .chain import Chain, check, read_chain
-from .information import Sampler, per_probability
 from .paths import (
     Estimate,
     Paths,
     Stepper,
     Steps,
     as_paths,
-    pair_sums,
+    per_probability,
 )
+from .sampler import Sample, Sampler
 from .steps import run_status, steps_for
 
 
@@ -132,22 +131,19 @@ def mismatch(paths: Paths) -> tuple[Float[Array, "k n"], Float[Array, " n"]]:
     return excess, leading_sum(difference * excess)
 
 
-def map_sums(paths: Paths) -> tuple[Float[Array, "k half"], Float[Array, " half"]]:
-    """For paths that carry the `deviations`: each pair's weighted y₀ - 1, and its weight."""
-    terms = leading_sum(paths.tangents * mismatch(paths)[0][:, None])
-    return pair_sums(paths.weights[1:2] * terms), pair_sums(paths.weights[1])
+def map_terms(paths: Paths) -> Float[Array, "k n"]:
+    """For paths that carry the `deviations`: what each adds to y₀ - 1."""
+    return leading_sum(paths.tangents * mismatch(paths)[0][:, None])
 
 
-def map_totals(sampler: Sampler, truth: Float[Array, " k"]) -> tuple[Array, ...]:
-    """The `map_sums` of every pair, its weighted χ² under ν and μ, and the weights' spread."""
+def sample_map(sampler: Sampler, truth: Float[Array, " k"]) -> Sample:
+    """With the sums of y₀ - 1, and of χ² under ν and under μ."""
 
-    def reduce(paths: Paths) -> tuple[Array, ...]:
-        sums, weights = map_sums(paths)
-        chi2s = pair_sums(paths.weights[1:] * mismatch(paths)[1][None])
-        return sums.T, weights, chi2s.T, paths.spread[None]
+    def reduce(paths: Paths) -> tuple[Array, Array]:
+        chi2s = sampler.by_island(paths.weights[1:] * mismatch(paths)[1][None]).sum(-1)
+        return sampler.weighted(paths, map_terms(paths)), chi2s
 
-    totals = join_blocks(sampler.each_chunk(deviations(sampler.prior), reduce, truth))
-    return totals[0].T, totals[1], totals[2].T, totals[3].mean()
+    return sampler.run(deviations(sampler.prior), reduce, truth)
 
 
 def tilted(laws: Float[Array, "n k"], levels: Float[Array, "k m"], z: Array) -> Array:
@@ -156,10 +152,10 @@ def tilted(laws: Float[Array, "n k"], levels: Float[Array, "k m"], z: Array) -> 
     return masses / masses.sum(1, keepdims=True)
 
 
-def map_variance(prior: Array, sums: Float[Array, "k n"], weights: Float[Array, " n"]) -> Estimate:
+def map_variance(prior: Float[Array, " k"], sample: Sample) -> Estimate:
     """The variance of y₀ under the prior, with the error of its linearisation."""
-    excess = sums.sum(1) / weights.sum()
-    linear = Estimate.of(matvec(sums.T, prior * excess), weights)
+    sums = sample.sums[0]
+    linear = sample.mean(matvec(sums.T, prior * sample.mean(sums).value))
     return Estimate(linear.value, 2 * linear.standard_error)
 
 
@@ -168,28 +164,25 @@ def _backward_map(
     chain: Chain, truth: Array, horizon: Array, key: PRNGKeyArray, count: int, steps: Steps
 ) -> BackwardMap:
     horizon, key = horizon.astype(truth.dtype), stream(key, Stream.STABILITY)
-    stepper = Stepper.over(chain, horizon, steps)
+    stepper = Stepper(chain, horizon, steps)
 
-    def sample(z: Array) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+    def after(z: Array) -> tuple[tuple[Array, Array], Sample]:
         priors = tilted(jnp.stack([chain.prior, truth]), chain.centred_levels, z)
-        totals = map_totals(Sampler(stepper, priors[0], steps, key, count), priors[1])
-        sums, weights = totals[:2]
-        excess = sums.sum(1) / weights.sum()
-        return (sums - excess[:, None] * weights[None], excess), totals
+        sample = sample_map(Sampler(stepper, priors[0], key, count), priors[1])
+        excess = sample.mean(sample.sums[0]).value
+        return (sample.sums[0] - excess[:, None] * sample.masses[None], excess), sample
 
-    still = jnp.zeros_like(chain.levels[0])
-    (residuals, slopes), (sums, weights, chi2s, spread) = jax.jacfwd(sample, has_aux=True)(still)
-    excess, variance = Estimate.of(sums, weights), map_variance(chain.prior, sums, weights)
-    noise = Estimate.of(residuals.mT, weights).standard_error
-    initial = chi_squared(truth, chain.prior)
+    (residuals, slopes), sample = jax.jacfwd(after, has_aux=True)(jnp.zeros_like(chain.levels[0]))
+    (sums, chi2s), variance = sample.sums, map_variance(chain.prior, sample)
+    excess, initial = sample.mean(sums), chi_squared(truth, chain.prior)
     figures = (
         Estimate(1 + excess.value, excess.standard_error),
-        Estimate(slopes, noise),
+        Estimate(slopes, sample.mean(residuals.mT).standard_error),
         variance,
-        Estimate.of(chi2s[1], weights),
-        Estimate.of(chi2s[0], weights),
+        sample.mean(chi2s[1]),
+        sample.mean(chi2s[0]),
         safe_sqrt(variance.value * initial),
         initial,
     )
-    status = run_status(chain, horizon, steps, spread, figures)
+    status = run_status(chain, horizon, steps, figures)
     return BackwardMap(*poison(figures, status != 0), status)

@@ -12,6 +12,8 @@ from .paths import Estimate
 _BATCHES = 16
 # A mean is used while it stands this far above rounding, and a logarithm while few paths do not.
 _CLEARANCE, _MOST_ROUNDED = 100, 0.02
+# Beyond this relative error, a mean rests on a few paths and is apt to miss rarer ones.
+_NOISIEST = 0.35
 
 
 class Decay(eqx.Module):
@@ -44,7 +46,8 @@ def summarise(
     logs = jnp.log(jnp.maximum(values, floors / _CLEARANCE))
     mean, error = Estimate.of(values.T, jnp.ones_like(values[:, 0]))
     rounded = (values <= floors).astype(values.dtype).mean(0)
-    clear = mean > _CLEARANCE * floors.mean(0), rounded <= _MOST_ROUNDED
+    steady = (error <= _NOISIEST * mean) | (window is not None)
+    clear = steady & (mean > _CLEARANCE * floors.mean(0)), rounded <= _MOST_ROUNDED
     rows = [_rows_to_fit(jnp.isfinite(mean), each, ts, window) for each in clear]
     spans = [[jnp.where(r, ts, jnp.inf).min(), jnp.where(r, ts, -jnp.inf).max()] for r in rows]
     return Decay(

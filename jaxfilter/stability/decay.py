@@ -13,26 +13,28 @@ from ..metrics import chi_squared
 from ..models import Model
 from ..numerics.loops import map_in_chunks
 from ..numerics.random import Stream, row_keys, split, stream
-from ..numerics.status import poison
+from ..numerics.status import Status, first_failure, flag, poison
 from ..numerics.trees import as_count, as_float, compiled
 from .backward import (
     as_prior,
     deviations,
-    map_sums,
-    map_totals,
+    map_terms,
     map_variance,
     mismatch,
     read_pair,
+    sample_map,
     tilted,
 )
 from .chain import Chain, check
-from .information import Sampler
 from .paths import Estimate, Paths, Stepper, Steps, as_paths, pair_sums
+from .sampler import Sample, Sampler
 from .steps import run_status, steps_for
 
 _TIMES = 4
 # A plain average costs so much less than a nested one that it takes this many times the paths.
 _PLAIN_PATHS = 32
+# Nested paths are not resampled, so they serve only where the plain ones seldom have to be.
+_MOST_RESAMPLINGS = 1.0
 
 
 class Dissipation(eqx.Module):
@@ -114,15 +116,16 @@ def _dissipation(
             laws = tilted(filters, chain.centred_levels, z)
             start = Paths.start(laws, deviations(laws[0]), inner)
             # Not normalised by so few weights, which would be biased.
-            y = map_sums(Stepper.over(chain, left, steps).follow(start, steps, key))[0].sum(1)
-            return y / inner, y / inner
+            paths = Stepper(chain, left, steps).follow(start, key)
+            y = jnp.mean(paths.weights[1:2] * map_terms(paths), axis=1)
+            return y, y
 
         return jax.jacfwd(excess, has_aux=True)(jnp.zeros_like(chain.levels[0]))[::-1]
 
     def integrands(inputs: tuple[Array, PRNGKeyArray]) -> Array:
         t, (outer_key, inner_key) = inputs[0], split(inputs[1])
         start = Paths.start(priors, priors[:0], outer)
-        paths = Stepper.over(chain, t, steps).follow(start, steps, outer_key)
+        paths = Stepper(chain, t, steps).follow(start, outer_key)
 
         def along(index: Array) -> Array:
             filters, keys = paths.probs[:, 1:, index].T, row_keys(inner_key, 2 * index, 2)
@@ -138,23 +141,25 @@ def _dissipation(
     parts = lax.map(integrands, (horizon * (nodes + 1) / 2, split(key, _TIMES)))
     parts = horizon / 2 * jnp.sum(weights[:, None, None] * parts, axis=0)
 
-    sums, totals, chi2s, spread = _plain(chain, truth, horizon, plain_key, outer, steps)
-    excess = sums.sum(1, keepdims=True) / totals.sum()
-    linearised = jnp.sum(chain.prior[:, None] * excess * (2 * sums - excess * totals[None]), axis=0)
+    sample = sample_map(_plain(chain, horizon, plain_key, outer, steps), truth)
+    sums, chi2s = sample.sums
+    excess = sample.mean(sums).value[:, None]
+    linearised = chain.prior[:, None] * excess * (2 * sums - excess * sample.masses[None])
     pairs = jnp.full_like(parts[0], 2)
     figures = (
-        Estimate.of(chi2s[0] - linearised, totals),
+        sample.mean(chi2s[0] - linearised.sum(0)),
         *(Estimate.of(part, pairs) for part in (parts.sum(0), *parts)),
     )
-    status = run_status(chain, horizon, steps, spread, figures)
+    status = first_failure(run_status(chain, horizon, steps, figures), _nesting_status(sample))
     return Dissipation(*poison(figures, status != 0), status)
 
 
-def _plain(
-    chain: Chain, truth: Array, horizon: Array, key: PRNGKeyArray, outer: int, steps: Steps
-) -> tuple[Array, ...]:
-    stepper = Stepper.over(chain, horizon, steps)
-    return map_totals(Sampler(stepper, chain.prior, steps, key, _PLAIN_PATHS * outer), truth)
+def _plain(chain: Chain, horizon: Array, key: PRNGKeyArray, outer: int, steps: Steps) -> Sampler:
+    return Sampler(Stepper(chain, horizon, steps), chain.prior, key, _PLAIN_PATHS * outer)
+
+
+def _nesting_status(sample: Sample) -> Int[Array, ""]:
+    return flag(sample.resamplings.mean() > _MOST_RESAMPLINGS, Status.RARE_PATHS)
 
 
 def variance_decay(
@@ -197,39 +202,38 @@ def _variance_decay(
     steps: Steps,
 ) -> VarianceDecay:
     tau, priors = tau.astype(truth.dtype), jnp.stack([chain.prior, truth])
-    plain_key, whole_key, key = split(stream(key, Stream.STABILITY), 3)
+    plain_key, key = split(stream(key, Stream.STABILITY))
     each = 16 * -(-steps // (16 * periods))
-    stepper = Stepper.over(chain, tau, each)
+    stepper = Stepper(chain, tau, each)
 
-    def kept_by(sampler: Sampler) -> Array:
+    def log_share(sampler: Sampler) -> Array:
         # A belief on one state has no constant, and contributes none.
-        kept = sampler.share()
-        return jnp.where((kept > 0) & (kept < 1), kept, 1)
+        value = sampler.log_share()[0]
+        return jnp.where(jnp.isfinite(value), value, 0)
 
     def period(paths: Paths, key: PRNGKeyArray) -> tuple[Paths, Array]:
         outer_key, inner_key = split(key)
 
         def along(index: Array) -> Array:
             key = jax.random.fold_in(inner_key, index)
-            return kept_by(Sampler(stepper, paths.own[:, index], each, key, inner))
+            return log_share(Sampler(stepper, paths.own[:, index], key, inner))
 
         size = 8 * inner * (len(truth) + 1) * len(truth)
-        kept = map_in_chunks(along, jnp.arange(outer, dtype=jnp.int32), size)
-        return stepper.follow(paths, each, outer_key), jnp.log(kept)
+        logs = map_in_chunks(along, jnp.arange(outer, dtype=jnp.int32), size)
+        return stepper.follow(paths, outer_key), logs
 
     paths, logs = lax.scan(period, Paths.start(priors, priors[:0], outer), split(key, periods))
     weights, logs, horizon = paths.weights[1], logs.sum(0), periods * tau
-    sums, totals, chi2s, spread = _plain(chain, truth, horizon, plain_key, outer, steps)
-    whole = Stepper.over(chain, horizon, steps)
-    kept = kept_by(Sampler(whole, chain.prior, steps, whole_key, _PLAIN_PATHS * outer))
+    plain = _plain(chain, horizon, plain_key, outer, steps)
+    sample = sample_map(plain, truth)
     figures = (
         Estimate.of(pair_sums(-weights * logs / tau), pair_sums(weights)),
-        map_variance(chain.prior, sums, totals),
+        map_variance(chain.prior, sample),
         Estimate.of(pair_sums(weights * jnp.exp(logs) * mismatch(paths)[1]), pair_sums(weights)),
-        Estimate.of(chi2s[1], totals),
+        sample.mean(sample.sums[1][1]),
     )
-    status = run_status(chain, horizon, steps, spread, figures)
-    bound = kept * bound_factor(truth, chain.prior)
+    status = first_failure(run_status(chain, horizon, steps, figures), _nesting_status(sample))
+    bound = jnp.exp(log_share(plain)) * bound_factor(truth, chain.prior)
     return VarianceDecay(*poison((*figures, bound), status != 0), status)
 
 

@@ -10,16 +10,15 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ..models import Model
-from ..numerics.linalg import leading_sum, matvec
-from ..numerics.loops import join_blocks
+from ..numerics.linalg import leading_sum, matvec, safe_sqrt
 from ..numerics.random import Stream, split, stream
 from ..numerics.status import first_failure, poison
 from ..numerics.trees import as_count, as_float, compiled
 from .backward import deviations
-from .chain import Chain, check, constant_status, read_chain
-from .information import Sampler, per_probability
+from .chain import Chain, check, constant_status, ratio, read_chain
 from .networks import Network, train
-from .paths import Estimate, Paths, Stepper, Steps, as_paths, pair_sums
+from .paths import Paths, Stepper, Steps, as_paths, per_probability
+from .sampler import Sample, Sampler
 from .steps import run_status, steps_for
 
 _BATCH = 256
@@ -90,61 +89,52 @@ def _minimise(
     steps: Steps,
 ) -> DirectConstant:
     tau, key = tau.astype(chain.prior.dtype), stream(key, Stream.STABILITY)
-    size, stepper = len(chain.prior), Stepper.over(chain, tau, steps)
-    start_key, train_key = split(jax.random.fold_in(key, Stream.STABILITY))
+    size, start_key, train_key = len(chain.prior), *split(jax.random.fold_in(key, Stream.STABILITY))
+    stepper = Stepper(chain, tau, steps)
 
-    def totals(network: Network, paths: Paths, prior: Array) -> tuple[Array, Array, Array]:
-        """Each pair's weighted Y₀ and variance of F, and its weight."""
-        # The posterior of the first state, over its prior, is 1 + scores + shifts.
-        shifts = per_probability(paths.tangents, paths.own[:, None])
-        if deterministic:
-            values = network(jnp.eye(size, dtype=tau.dtype))[:, None]
-        else:
-            # What the last state adds to the posterior is small, and is given a scale of its own.
-            known = jnp.broadcast_to(paths.scores[None], shifts.shape)
-            features = (
-                jnp.hstack([known, shifts / scale]) * jnp.tile(prior, 2)[None, :, None] ** 0.5
-            )
-            values = jax.vmap(network)(features)
-        centred, weights = values - leading_sum(paths.own * values)[None], paths.weights[1]
-        y0 = leading_sum(paths.tangents * centred[:, None])
-        spread = leading_sum(paths.own * centred**2)
-        return pair_sums(weights[None] * y0), pair_sums(weights * spread), pair_sums(weights)
+    def batch(key: PRNGKeyArray) -> Sampler:
+        return Sampler(*lax.stop_gradient((stepper, chain.prior)), key, _BATCH)
 
-    def kept(y0: Array, spread: Array, weights: Array, prior: Array) -> Array:
-        return jnp.sum(prior * y0.sum(1) ** 2) / (spread.sum() * weights.sum())
+    def sample_with(network: Network, sampler: Sampler) -> Sample:
+        """With the sums of Y₀ and of the variance of F."""
 
-    fixed, prior = lax.stop_gradient((stepper, chain.prior))
+        def reduce(paths: Paths) -> tuple[Array, Array]:
+            if deterministic:
+                values = network(jnp.eye(size, dtype=tau.dtype))[:, None]
+            else:
+                values = _on_posteriors(network, paths, sampler.prior)
+            centred = values - leading_sum(paths.own * values)[None]
+            y0 = leading_sum(paths.tangents * centred[:, None])
+            spread = leading_sum(paths.own * centred**2)
+            return sampler.weighted(paths, y0), sampler.weighted(paths, spread)
 
-    def batch(key: PRNGKeyArray) -> Paths:
-        return fixed.follow(Paths.start(prior[None], deviations(prior), _BATCH), steps, key)
+        return sampler.run(deviations(sampler.prior), reduce)
+
+    def rate(sample: Sample, prior: Array) -> Array:
+        y0, spread = (sample.mean(sums).value for sums in sample.sums)
+        return jnp.log(spread / jnp.sum(prior * y0**2))
 
     def loss(network: Network, key: PRNGKeyArray) -> Array:
-        return -jnp.log(kept(*totals(network, batch(key), prior), prior))
+        return rate(sample_with(network, batch(key)), batch(key).prior)
 
-    pilot = batch(start_key)
-    squares = pilot.tangents * per_probability(pilot.tangents, pilot.own[:, None])
-    scale = jnp.sqrt(jnp.sum(prior * squares.sum(0).mean(1)))
     network = Network.start(size if deterministic else 2 * size, start_key, tau.dtype)
     network, losses = train(loss, network, train_key, optimizer, iterations)
 
-    def reduce(paths: Paths) -> tuple[Array, ...]:
-        y0, spread, weights = totals(network, paths, chain.prior)
-        return y0.T, spread, weights, paths.spread[None]
+    sample = sample_with(network, Sampler(stepper, chain.prior, key, count))
+    y0, spread = sample.sums
+    mean = sample.mean(y0).value
+    relative = 2 * matvec(y0.T, chain.prior * mean) / jnp.sum(chain.prior * mean**2)
+    error = sample.mean(relative - spread / sample.mean(spread).value).standard_error
+    figures = rate(sample, chain.prior) / tau, error / tau
+    status = first_failure(constant_status(chain, tau), run_status(chain, tau, steps, figures))
+    return DirectConstant(*poison((*figures, losses / tau), status != 0), status)
 
-    sampler = Sampler(stepper, chain.prior, steps, key, count)
-    y0, spread, weights, unevenness = join_blocks(
-        sampler.each_chunk(deviations(chain.prior), reduce)
-    )
-    mean = y0.sum(0)
-    relative = 2 * matvec(y0, chain.prior * mean) / jnp.sum(chain.prior * mean**2)
-    relative -= spread / spread.sum()
-    figures = (
-        -jnp.log(kept(y0.T, spread, weights, chain.prior)) / tau,
-        Estimate.of(relative * weights.sum(), weights).standard_error / tau,
-        losses / tau,
-    )
-    status = first_failure(
-        constant_status(chain, tau), run_status(chain, tau, steps, unevenness.mean(), figures[:2])
-    )
-    return DirectConstant(*poison(figures, status != 0), status)
+
+def _on_posteriors(network: Network, paths: Paths, prior: Array) -> Float[Array, "k n"]:
+    """F at each last state, which makes the first's posterior prior · (1 + scores + shifts)."""
+    roots = safe_sqrt(prior)[None, :, None]
+    shifts = roots * per_probability(paths.tangents, paths.own[:, None])
+    # The shifts are small, and reach the network on a scale of their own.
+    scales = safe_sqrt(jnp.sum(paths.own[:, None] * shifts**2, axis=(0, 1), keepdims=True))
+    known = jnp.broadcast_to(roots * paths.scores[None], shifts.shape)
+    return scales[0] * jax.vmap(network)(jnp.hstack([known, ratio(shifts, scales)]))

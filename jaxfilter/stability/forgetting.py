@@ -82,7 +82,7 @@ def forgetting(
         paths: The number of simulated series.
         f: A function of one state. It adds `"l2"`, the squared distance between its two means.
         window: The first and last time to fit rates on. By default, the later half of the rows
-            before a curve sinks into rounding, which are left out in any case.
+            before a curve gets too noisy or sinks into rounding. Rounding is left out in any case.
         throw: Whether a failure raises `FilterError`, where it is not traced.
 
     Example:

@@ -1,5 +1,6 @@
 """A small network for trial functions, and its training."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..numerics.linalg import matmul
 from ..numerics.random import row_keys
+from ..numerics.trees import compiled
 
 _LEARNING_RATE = 0.02
 
@@ -48,16 +50,26 @@ def train[Parameters](
     iterations: int,
 ) -> tuple[Parameters, Float[Array, " iterations"]]:
     """Descend a loss with a fresh key for each step. Not for differentiation."""
-    if optimizer is None:
-        optimizer = optax.adam(optax.cosine_decay_schedule(_LEARNING_RATE, iterations))
+    optimizer = optimizer or fading_adam(_LEARNING_RATE, iterations)
 
     def step(state: tuple[Any, Any], key: PRNGKeyArray) -> tuple[tuple[Any, Any], Array]:
         value, slopes = jax.value_and_grad(loss)(state[0], key)
-        with jax.numpy_dtype_promotion("standard"):
-            updates, memory = optimizer.update(slopes, state[1], state[0])
-        return (optax.apply_updates(state[0], updates), memory), value
+        return descend(optimizer, *state, slopes), value
 
     (found, _), losses = lax.scan(
         step, (start, optimizer.init(start)), row_keys(key, 0, iterations)
     )
     return lax.stop_gradient((found, losses))
+
+
+@functools.lru_cache(maxsize=16)
+def fading_adam(learning_rate: float, iterations: int) -> optax.GradientTransformation:
+    """Cached, so that equal settings share a program."""
+    return optax.adam(optax.cosine_decay_schedule(learning_rate, iterations))
+
+
+@compiled
+def descend(optimizer: Any, parameters: Any, memory: Any, slopes: Any) -> tuple[Any, Any]:
+    with jax.numpy_dtype_promotion("standard"):
+        updates, memory = optimizer.update(slopes, memory, parameters)
+        return optax.apply_updates(parameters, updates), memory

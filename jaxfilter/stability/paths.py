@@ -2,12 +2,13 @@
 
 The observations come from the innovations of a guiding filter, so no jump is simulated and every
 result is smooth in the model. Weights make that exact for the chain split into steps, which leaves
-a bias of second order in the step. Paths lie along the last axis, in antithetic halves.
+a bias of second order in the step. Paths lie along the last axis, in antithetic pairs.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -18,7 +19,7 @@ from ..numerics.linalg import leading_sum, matmul
 from ..numerics.loops import checkpointed_scan, repeat
 from ..numerics.random import normal
 from ..numerics.trees import as_count
-from .chain import Chain
+from .chain import Chain, ratio
 
 Steps = int | Int[Array, ""]
 
@@ -55,11 +56,6 @@ class Paths(NamedTuple):
     def own(self) -> Float[Array, "k n"]:
         return self.probs[:, 1]
 
-    @property
-    def spread(self) -> Float[Array, ""]:
-        """The mean square departure of the guide's weights from one. Long steps raise it."""
-        return jnp.mean((lax.stop_gradient(self.weights[0]) - 1) ** 2)
-
     def through(self, linear: Callable[[Array], Array]) -> "Paths":
         """After a map that acts alike on the unnormalised filters and on their tangents."""
         count = self.probs.shape[1]
@@ -72,45 +68,58 @@ class Paths(NamedTuple):
         return Paths(probs, self.weights * totals[:count], tangents, self.scores + scores)
 
 
-class Stepper(NamedTuple):
-    """What the equal steps over one horizon share."""
+class Stepper(eqx.Module):
+    """The equal steps over one horizon. A traced number of them must be a multiple of 16."""
 
     half: Float[Array, "k k"]
     signals: Float[Array, "k m"]
+    traced_steps: Int[Array, ""] | None
+    fixed_steps: int = eqx.field(static=True)
 
-    @classmethod
-    def over(cls, chain: Chain, horizon: Float[Array, ""], steps: Steps) -> "Stepper":
+    def __init__(self, chain: Chain, horizon: Float[Array, ""], steps: Steps) -> None:
         length = horizon / jnp.maximum(jnp.asarray(steps).astype(horizon.dtype), 1)
-        return cls(chain.transition(length / 2), chain.centred_levels * jnp.sqrt(length))
+        self.half = chain.transition(length / 2)
+        self.signals = chain.centred_levels * jnp.sqrt(length)
+        self.fixed_steps, self.traced_steps = (
+            (steps, None) if isinstance(steps, int) else (0, steps)
+        )
 
-    def follow(self, paths: Paths, steps: Steps, key: PRNGKeyArray) -> Paths:
-        """The paths one horizon later. Traced `steps` must be a multiple of 16."""
-        whole, signals = matmul(self.half, self.half), self.signals
-        size = _BLOCK
-        if isinstance(steps, int):
-            size = max(size for size in range(1, _BLOCK + 1) if steps % size == 0)
-        shape = size, signals.shape[1], paths.probs.shape[-1] // 2
+    @property
+    def _block_size(self) -> int:
+        return max(size for size in range(1, _BLOCK + 1) if self.fixed_steps % size == 0)
+
+    def follow(self, paths: Paths, key: PRNGKeyArray) -> Paths:
+        """The paths one horizon later."""
+        return self.each_block(lambda number, p: self.block(number, p, key), self.begin(paths))
+
+    def begin(self, paths: Paths) -> Paths:
+        """The half move that comes before the first likelihood."""
+        probs, tangents = (_moved(x, self.half) for x in (paths.probs, paths.tangents))
+        return paths._replace(probs=probs, tangents=tangents)
+
+    def each_block[Carry](self, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+        if self.traced_steps is not None:
+            return repeat(body, self.traced_steps // _BLOCK, MOST_STEPS // _BLOCK, carry)
+        numbers = jnp.arange(self.fixed_steps // self._block_size, dtype=jnp.int32)
+        scan = lax.scan if self.fixed_steps <= _STORED_STEPS else checkpointed_scan
+        return scan(lambda carry, number: (body(number, carry), None), carry, numbers)[0]
+
+    def block(self, number: Array, paths: Paths, key: PRNGKeyArray, groups: int = 1) -> Paths:
+        """The halves of each of `groups` equal runs of paths get opposite noise."""
+        size, whole = self._block_size, matmul(self.half, self.half)
+        last = (self.fixed_steps if self.traced_steps is None else self.traced_steps) - 1
 
         def step(masses: Array, inputs: tuple[Array, Array]) -> tuple[Array, None]:
-            weighed = masses * _likelihoods(signals, masses[:, 0], inputs[1])[:, None]
-            return _moved(weighed, jnp.where(inputs[0] == steps - 1, self.half, whole)), None
+            weighed = masses * _likelihoods(self.signals, masses[:, 0], inputs[1])[:, None]
+            return _moved(weighed, jnp.where(inputs[0] == last, self.half, whole)), None
 
-        def block(number: Array, paths: Paths) -> Paths:
-            # Single-precision draws are five times faster, and far finer than the steps' error.
-            shocks = normal(jax.random.fold_in(key, number), shape, jnp.float32)
-            indices = size * number + jnp.arange(size, dtype=jnp.int32)
-            inputs = indices, jnp.concatenate([shocks, -shocks], axis=-1)
-            body = jax.checkpoint(step, prevent_cse=False)
-            return paths.through(lambda masses: lax.scan(body, masses, inputs)[0])
-
-        paths = paths._replace(
-            probs=_moved(paths.probs, self.half), tangents=_moved(paths.tangents, self.half)
-        )
-        if not isinstance(steps, int):
-            return repeat(block, steps // size, MOST_STEPS // size, paths)
-        numbers = jnp.arange(steps // size, dtype=jnp.int32)
-        scan = lax.scan if steps <= _STORED_STEPS else checkpointed_scan
-        return scan(lambda paths, number: (block(number, paths), None), paths, numbers)[0]
+        # Single-precision draws are five times faster, and far finer than the steps' error.
+        shape = size, self.signals.shape[1], groups, paths.probs.shape[-1] // (2 * groups)
+        shocks = computed_once(normal(jax.random.fold_in(key, number), shape, jnp.float32))
+        shocks = jnp.concatenate([shocks, -shocks], axis=-1).reshape(*shape[:2], -1)
+        inputs = size * number + jnp.arange(size, dtype=jnp.int32), shocks
+        body = jax.checkpoint(step, prevent_cse=False)
+        return paths.through(lambda masses: lax.scan(body, masses, inputs)[0])
 
 
 def _moved(masses: Float[Array, "k ..."], transition: Float[Array, "k k"]) -> Array:
@@ -134,6 +143,11 @@ def _guide(prior: Float[Array, " k"]) -> Float[Array, " k"]:
     floor = 0.5 / len(prior)
     raised = jnp.where((prior > 0) & (prior < floor), floor, prior)
     return raised / raised.sum()
+
+
+def per_probability(above: Array, probs: Array) -> Array:
+    """`ratio`, leaving out states so unlikely that the square of their probability underflows."""
+    return ratio(above, jnp.where(probs > 2 * jnp.finfo(probs.dtype).tiny ** 0.5, probs, 0))
 
 
 def as_paths(value: Any, name: str = "paths") -> int:

@@ -22,11 +22,10 @@ from .chain import (
     constant_status,
     ratio,
     read_chain,
-    slope_at_extremal,
 )
 from .gaussian import GaussianConstant, linear_gaussian
-from .information import Sampler
 from .paths import Stepper, Steps, as_paths
+from .sampler import Sampler
 from .steps import run_status, steps_for
 
 
@@ -97,21 +96,17 @@ def poincare_constant(
 @compiled
 def constant_in(chain: Chain, tau: Array, key: Any, count: int, steps: Steps) -> FilterConstant:
     tau, key = tau.astype(chain.prior.dtype), stream(key, Stream.STABILITY)
-    valid, stepper = constant_status(chain, tau), Stepper.over(chain, tau, steps)
-    sampler = Sampler(stepper, chain.prior, steps, key, count)
-    kept, error, retained, extremal, spread = lax.stop_gradient(sampler).spectrum()
-
-    # The extremal is stationary, so the slope needs one tangent where the value needs k - 1.
-    slope = slope_at_extremal(-jnp.log(sampler.quotient(extremal)) / tau)
-    rates = -jnp.log(jnp.where(retained > 8 * epsilon(tau) * kept, retained, 0))
-    rates, error = lax.stop_gradient((jnp.maximum(rates, 0) / tau, error / (kept * tau)))
+    log_share, found = Sampler(Stepper(chain, tau, steps), chain.prior, key, count).log_share()
+    kept, fixed = found.shares[0], lax.stop_gradient(tau)
+    resolved = jnp.where(found.shares > 8 * epsilon(tau) * kept, jnp.minimum(found.shares, 1), 0)
     status = first_failure(
-        valid,
-        run_status(chain, tau, steps, spread, kept),
+        constant_status(chain, tau),
+        run_status(chain, tau, steps, kept),
         flag(kept < jnp.finfo(tau.dtype).tiny / epsilon(tau), Status.UNDERFLOW),
     )
-    figures = poison((rates[0] + slope, error, rates, extremal), status != 0)
-    return FilterConstant(*figures, jnp.sqrt(spread), jnp.asarray(steps, jnp.int32), status)
+    error, spectrum = found.standard_error / (kept * fixed), jnp.log(1 / resolved) / fixed
+    figures = poison(((0 - log_share) / tau, error, spectrum, found.extremal), status != 0)
+    return FilterConstant(*figures, found.spread, jnp.asarray(steps, jnp.int32), status)
 
 
 def terminal_function(model: Model, g: Any, ys: Any, **options: Any) -> Float[Array, "time k"]:

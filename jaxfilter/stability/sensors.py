@@ -11,6 +11,7 @@ from ..models import Model
 from ..numerics.random import as_key
 from ..numerics.trees import as_count, as_float, compiled, is_traced
 from .chain import Chain, check, read_chain
+from .networks import descend, fading_adam
 from .paths import Steps, as_paths
 from .poincare import FilterConstant, constant_in
 from .steps import steps_for
@@ -70,7 +71,7 @@ def design_sensor(
         raise ValueError("The ascent needs a start: give the model an `h` that is not constant.")
     if not 0 < power < jnp.inf:
         raise ValueError(f"`power` must be positive and finite; got {power}.")
-    optimizer = optimizer or optax.adam(optax.cosine_decay_schedule(_LEARNING_RATE, iterations))
+    optimizer = optimizer or fading_adam(_LEARNING_RATE, iterations)
     memory, records = optimizer.init(shape), []
     for number in range(iterations + 1):
         chain = chain._replace(levels=jnp.sqrt(power) * shape)
@@ -78,8 +79,8 @@ def design_sensor(
         found, slope = _slope(chain, tau, jax.random.fold_in(key, number), count, steps)
         check(found.status, model)
         records.append((chain.levels, found.value, found.standard_error))
-        updates, memory = optimizer.update(slope, memory, shape)
-        shape = _standardised(optax.apply_updates(shape, updates), chain.prior)[0]
+        shape, memory = descend(optimizer, shape, memory, slope)
+        shape = _standardised(shape, chain.prior)[0]
     history, values, errors = map(jnp.stack, zip(*records, strict=True))
     return SensorDesign(history[-1], history, values, errors)
 

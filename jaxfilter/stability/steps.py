@@ -19,7 +19,7 @@ _FEWEST_STEPS = 32
 _SENSOR_PER_STEP, _JUMPS_PER_STEP = 0.3, 0.1
 # The standard deviation of the weights to aim for, and the paths that measure it.
 _SPREAD, _PILOT_PATHS = 0.27, 256
-# A run fails only at steps this much longer, or a spread this much wider, than is aimed for.
+# Steps that a user fixes may be this much longer than those chosen here.
 _LENIENCE = 2
 
 
@@ -33,15 +33,12 @@ def steps_for(chain: Chain, horizon: Array, steps: Any) -> Steps:
     return chosen if count is None else max(count, 1)
 
 
-def run_status(
-    chain: Chain, horizon: Array, steps: Steps, spread: Array, figures: Any
-) -> Int[Array, ""]:
-    """`spread` is the mean square departure of the paths' weights from one."""
+def run_status(chain: Chain, horizon: Array, steps: Steps, figures: Any) -> Int[Array, ""]:
     short = _needed(chain, horizon) > _LENIENCE * jnp.asarray(steps).astype(horizon.dtype)
     return first_failure(
         chain.status,
         horizon_status(horizon),
-        flag(short | (steps == 0) | (spread > (_LENIENCE * _SPREAD) ** 2), Status.TOO_FEW_STEPS),
+        flag(short | (steps == 0), Status.TOO_FEW_STEPS),
         flag(~all_finite(figures), Status.NOT_FINITE),
     )
 
@@ -73,8 +70,9 @@ def _chosen(chain: Chain, horizon: Array) -> Int[Array, ""]:
     def measured() -> Array:
         # The variance of the log weights falls as 1 / steps.
         start = Paths.start(chain.prior[None], chain.prior[None][:0], _PILOT_PATHS)
-        pilot = Stepper.over(chain, horizon, count).follow(start, count, jax.random.key(0))
-        return _rounded(length * jnp.maximum(jnp.log(pilot.weights[0]).var() / aim, 1))
+        pilot = Stepper(chain, horizon, count).follow(start, jax.random.key(0))
+        wanted = length * jnp.maximum(jnp.log(pilot.weights[0]).var() / aim, 1)
+        return _rounded(jnp.minimum(wanted, MOST_STEPS))
 
     # Each step adds at most half the square of the signal's variance to that of the log weights.
     doubtful = (count > 0) & ((horizon * _contrast(chain) / 4) ** 2 / 2 > aim * length)

@@ -97,3 +97,7 @@ def test_the_variance_decay_bounds(key):
     assert_within_error(found.variance, 0.00629)
     assert_allclose(found.chi2_bound, np.exp(-0.5 * 3.619) * 1.013333 / 0.4, rtol=0.01)
     assert found.chi2.value < found.chi2_bound
+    with pytest.raises(jf.FilterError, match="RARE_PATHS"):
+        stability.variance_decay(
+            chain(chains.PAIR, [10, 0]), [0.9, 0.1], key=key, paths=64, inner=4
+        )

@@ -13,9 +13,9 @@ from scipy.linalg import expm
 import jaxfilter as jf
 from jaxfilter import stability
 from jaxfilter.stability import closed_forms, poincare_constant
-from jaxfilter.stability.chain import read_chain
-from jaxfilter.stability.information import Sampler
+from jaxfilter.stability.chain import complement, read_chain
 from jaxfilter.stability.paths import Stepper
+from jaxfilter.stability.sampler import Sampler
 
 BLIND_T3 = chain(chains.TRIPLE, [0, 0, 0], [0.5, 0.3, 0.2])
 STATIC = chain(np.zeros((2, 2)), [1, -1])
@@ -91,16 +91,46 @@ def test_standard_errors_are_honest(key):
 @pytest.mark.parametrize(("steps", "reference"), [(4, 7.256), (8, 7.303), (16, 7.318)])
 def test_the_bias_is_of_second_order(key, steps, reference):
     arrays = read_chain(T2, "test")
-    sampler = Sampler(Stepper.over(arrays, jnp.ones(()), steps), arrays.prior, steps, key, 2**19)
-    kept, error, *_ = jax.jit(Sampler.spectrum)(sampler)
+    sampler = Sampler(Stepper(arrays, jnp.ones(()), steps), arrays.prior, key, 2**19)
+    (kept,), error, *_ = jax.jit(Sampler.spectrum)(sampler)
     assert abs(-np.log(kept) - reference) < 4 * np.hypot(error / kept, 0.002)
 
 
-def test_a_sharp_sensor_gets_enough_steps(key):
-    found = poincare_constant(chain(np.zeros((2, 2)), [2.5, -2.5]), key=key, paths=2**15)
-    assert found.steps > 80
+@pytest.mark.parametrize("level", [2.5, pytest.param(10.0, marks=pytest.mark.heavy)])
+def test_a_sharp_sensor_gets_enough_steps_and_its_rare_paths(key, level):
+    found = poincare_constant(chain(np.zeros((2, 2)), [level, -level]), key=key)
+    assert found.steps > 13 * level**2
     assert found.weight_spread <= 0.3
-    assert_within_error(found, closed_forms.two_static_states(2.5))
+    assert_within_error(found, closed_forms.two_static_states(level))
+    assert found.standard_error < 0.03 * found.value
+
+
+def by_feynman_kac(contrast, a=1.0, b=2.0):
+    """Of two states from a uniform prior, by finite differences in the filter's log-odds u."""
+    u, h = np.linspace(-8, 8, 801, retstep=True)
+    drift = b - a + b * np.exp(-u) - a * np.exp(u) + contrast**2 * np.tanh(u / 2) / 2
+    up, down = np.eye(801, k=1), np.eye(801, k=-1)
+    operator = contrast**2 * (up + down - 2 * np.eye(801)) / (2 * h**2)
+    operator += drift[:, None] * (up - down) / (2 * h) - 2 * np.diag(a * np.exp(u) + b * np.exp(-u))
+    return -np.log(expm(operator)[400] @ np.cosh(u / 2) ** -2)
+
+
+@pytest.mark.heavy
+def test_a_sharp_sensor_on_a_chain_that_jumps(key):
+    assert_allclose(by_feynman_kac(2.0), 7.32256, atol=1e-3)
+    assert_within_error(
+        poincare_constant(chain(chains.PAIR, [10, 0]), key=key), by_feynman_kac(10.0)
+    )
+    slope = jax.grad(
+        lambda h: (
+            poincare_constant(
+                jf.zoo.hidden_markov(T2.dynamics.rate_matrix, jnp.array([h, 0.0]), T2.prior),
+                key=key,
+                paths=2**14,
+            ).value
+        )
+    )
+    assert_allclose(slope(10.0), by_feynman_kac(10.5) - by_feynman_kac(9.5), rtol=0.1)
 
 
 def test_a_tiny_prior_entry_is_not_missed(key):
@@ -131,19 +161,22 @@ def test_it_is_the_hessian_of_the_filters_divergence(key):
 
 def test_the_kl_hessian_equals_the_information_on_shared_paths(key):
     arrays = read_chain(T3, "test")
-    sampler = Sampler(Stepper.over(arrays, jnp.ones(()), 32), arrays.prior, 32, key, 256)
+    sampler = Sampler(Stepper(arrays, jnp.ones(()), 32), arrays.prior, key, 256)
 
     def reduce(paths):
         divergences = jf.metrics.kl_divergence(paths.probs[:, 2].T, paths.own.T)
-        return jnp.sum(paths.weights[1] * divergences) / paths.weights[1].sum()
+        return sampler.weighted(paths, divergences)
 
     def divergence(v):
         other = arrays.prior + jnp.sqrt(arrays.prior) * v
-        return sampler.each_chunk(jnp.zeros((0, 3)), reduce, other / other.sum())[0]
+        sample = sampler.run(
+            complement(arrays.prior) * jnp.sqrt(arrays.prior)[None], reduce, other / other.sum()
+        )
+        return sample.mean(sample.sums).value
 
     hessian = jax.jit(jax.jacfwd(jax.jacfwd(divergence)))(jnp.zeros(3))
     assert_allclose(
-        np.linalg.eigvalsh(hessian)[-1], jax.jit(Sampler.spectrum)(sampler)[0], 0, 1e-10
+        np.linalg.eigvalsh(hessian)[-1], jax.jit(Sampler.spectrum)(sampler).shares[0], 0, 1e-10
     )
 
 
