@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xarray as xr
+from numpy.testing import assert_allclose
 from typer.testing import CliRunner
 
 import jaxfilter as jf
@@ -61,6 +62,43 @@ def test_the_proximal_comparisons():
     run(CONFIGS / "proximal_double_well.toml")
     errors = stored("proximal_double_well")["mean_error"].median("repeat").min("setting")
     assert errors.sel(filter="grid") < 2e-3 < errors.sel(filter="particles")
+
+
+@pytest.mark.heavy
+def test_the_forgetting_config_stays_within_its_bounds():
+    run(CONFIGS / "forgetting.toml")
+    results = stored("forgetting")
+    assert results["detectable"].values.tolist() == [1, 1, 1, 1, 0]
+    chi2 = results["mean_distance"].sel(distance="chi2")
+    assert (chi2 < results["chi2_bound"]).sum() == results["chi2_bound"].count() == 40
+    assert_allclose(chi2.sel(case="undetectable")[-1], 2.25, rtol=0.05)
+    assert Path("results/forgetting/forgetting.png").exists()
+
+
+@pytest.mark.heavy
+def test_the_cat_map_and_sensor_design_configs():
+    run(CONFIGS / "cat_map.toml", settings=["forgetting.Lattice.paths=4"])
+    rates = stored("cat_map")["typical_rate"]
+    assert_allclose(rates.sel(case="Fourier modes", distance="mean"), 0.882, atol=0.05)
+    assert_allclose(rates.sel(case="Lattice", distance="tv"), 0, atol=0.01)
+    run(CONFIGS / "sensor_design.toml")
+    results = stored("sensor_design")
+    assert_allclose(results["h"][-1, :, 0], [1, 1, -1, -1], atol=0.1)
+    assert abs(results["last_constant"] - 0.799398) < 4 * results["standard_error"][-1]
+    assert results["first_constant"] < 0.12
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "words"),
+    [
+        ("forgetting", "forgetting.mixing.truth.prior=[0.5, 0.5]", "2 states"),
+        ("forgetting", "sweep.repeats=2", "no [sweep]"),
+        ("sensor_design", "method.name=Wonham", "no method"),
+        ("sensor_design", "model.prior=[1, 1, -1, 0]", "prior[2] is -1"),
+    ],
+)
+def test_a_faulty_stability_config_is_named(name, setting, words):
+    assert words in run(CONFIGS / f"{name}.toml", settings=[setting], succeeds=False)
 
 
 def test_a_users_file_and_settings():

@@ -28,6 +28,12 @@ def follow(method, size, length=1000):
         model = jf.Model(jf.Gaussian(np.zeros(size), 0.3), jf.SDE(drift, 0.8, dt=0.01), sensor)
         ts = 0.01 * np.arange(1, length + 1)
         return jf.filter(method, model, jf.simulate(model, ts, key=key)[1], ts=ts, key=key).mean
+def constant_of(size):
+    with jax.enable_x64(True):
+        rates = np.random.default_rng(0).uniform(0, 2 / size, (size, size))
+        rates -= np.diag(rates.sum(1))
+        model = jf.zoo.hidden_markov(rates, np.linspace(-1, 1, size), np.full(size, 1 / size))
+        return jax.value_and_grad(lambda m: jf.stability.poincare_constant(m, key=key).value)(model)
 jax.block_until_ready({call})
 print(peak_bytes())
 """
@@ -64,3 +70,19 @@ def test_the_particle_score_on_a_long_series(key):
     theta, method = np.array([0.6, 0.7]), jf.ParticleFilter(20_000)
     slopes = [jax.grad(total)(theta, method, k) for k in jax.random.split(key, 100)]
     assert_mean_near(slopes, jax.grad(total)(theta, jf.Kalman(), None))
+
+
+def test_the_constant_of_fifty_states_and_its_gradient_stay_under_two_gigabytes():
+    # Keeping every step's propagators would take 2.6 GB.
+    assert peak_bytes("constant_of(50)") < 2e9
+
+
+def test_a_thousand_chains_go_through_one_sweep(key):
+    def trial(key, level):
+        model = jf.zoo.hidden_markov(np.zeros((2, 2)), level * np.array([1, -1]), [0.5, 0.5])
+        found = jf.stability.poincare_constant(model, key=key, paths=512)
+        exact = jf.stability.closed_forms.two_static_states(level)
+        return {"score": (found.value - exact) / found.standard_error}
+
+    table = jf.sweep(trial, {"level": np.linspace(0.2, 2, 1000)}, key=key)
+    assert np.all(np.abs(table["score"].values) < 4.5)

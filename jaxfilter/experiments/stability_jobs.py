@@ -32,7 +32,8 @@ class ForgettingJob:
         self.makers = [find(self.model, "model"), *(find(m, "filter") for m in methods)]
 
     def run(self) -> Outcome:
-        key, found, lines, tables, facts = jax.random.key(self.config.seed), {}, {}, [], {}
+        key, found, lines, facts = jax.random.key(self.config.seed), {}, {}, {}
+        tables: list[xr.Dataset] = []
         for label, case in self.cases.items():
             model = build(self.model, "model", case.model)
             truth = build(self.model, "model", case.model | case.truth).prior

@@ -308,3 +308,10 @@ def raise_if_failed(
     """Raise `FilterError` for a failure, unless the status is still being traced."""
     if code := known_integer(status):
         raise FilterError(Status(code), None if row is None else int(row), detail(Status(code)))
+
+
+def outcome[Outcome](
+    kind: Callable[..., Outcome], figures: Any, status: Array, **rest: Any
+) -> Outcome:
+    """`kind(*figures, status=status)`, where a failure turns the figures to NaN."""
+    return kind(*poison(tuple(figures), status != 0), status=status, **rest)

@@ -62,7 +62,7 @@ def forgetting(
         panel.set_ylim(min(low, high / 100), high)
         panel.set_title(label, parse_math=False)
         panel.grid(alpha=0.3)
-    lines = {line.get_label(): line for panel in figure.axes for line in panel.lines}
+    lines = {str(line.get_label()): line for panel in figure.axes for line in panel.lines}
     figure.legend(
         lines.values(), list(lines), loc="outside lower center", ncols=columns + 1, frameon=False
     )

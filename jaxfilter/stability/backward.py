@@ -16,7 +16,7 @@ from ..metrics import chi_squared
 from ..models import Model
 from ..numerics.linalg import leading_sum, matvec, safe_sqrt
 from ..numerics.random import Stream, stream
-from ..numerics.status import Status, first_failure, flag, poison
+from ..numerics.status import Status, first_failure, flag, outcome
 from ..numerics.trees import as_float, compiled, describe
 from .chain import Chain, check, read_chain
 from .paths import (
@@ -185,4 +185,4 @@ def _backward_map(
         initial,
     )
     status = run_status(chain, horizon, steps, figures)
-    return BackwardMap(*poison(figures, status != 0), status)
+    return outcome(BackwardMap, figures, status)

@@ -112,7 +112,7 @@ def _read_chain(model: Model, user: str, sensor: bool) -> Chain:
     def read(row: Row) -> tuple[Any, Array]:
         if not (sensor and isinstance(observation, Increments)):
             return dynamics.matrix_at(row), jnp.zeros_like(prior.probs)[:, None]
-        levels = jax.vmap(lambda x: observation.expected(x, row))(prior.nodes)
+        levels = jax.vmap(partial(observation.expected, row=row))(prior.nodes)
         whitener = observation.noise_at(row, levels.shape[1]).whitener(jnp.isfinite(levels[0]))
         return dynamics.matrix_at(row), jax.vmap(whitener)(levels) + 0 * levels
 

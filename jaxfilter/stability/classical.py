@@ -13,7 +13,7 @@ from ..inference.propagation import without_observation
 from ..models import JumpProcess, LinearSDE, Model
 from ..numerics.linalg import matmul
 from ..numerics.random import Stream, stream
-from ..numerics.status import Status, first_failure, flag, poison
+from ..numerics.status import Status, first_failure, flag, outcome
 from ..numerics.trees import cast, compiled, describe
 from .chain import Chain, as_state_function, check, complement, extreme_eigenvalue, read_chain
 from .laws import constant_diffusion, diffusion_law
@@ -101,8 +101,7 @@ def _of_chain(chain: Chain) -> MarkovConstant:
         jnp.sum(law > 0) < 2, jnp.inf, value - lax.stop_gradient(jnp.minimum(value, 0))
     )
     extremal = lax.stop_gradient(as_state_function(law, vector))
-    figures = poison((value, jnp.zeros_like(value), extremal), chain.status != 0)
-    return MarkovConstant(*figures, chain.status)
+    return outcome(MarkovConstant, (value, jnp.zeros_like(value), extremal), chain.status)
 
 
 @compiled
@@ -121,4 +120,4 @@ def _of_diffusion(
     key = None if key is None else stream(key, Stream.STABILITY)
     estimate, extremal = method.solve(Dirichlet(dynamics, row), law, key)
     status = first_failure(status, flag(~jnp.isfinite(estimate.value), Status.NOT_FINITE))
-    return MarkovConstant(*poison((*estimate, extremal), status != 0), status)
+    return outcome(MarkovConstant, (*estimate, extremal), status)

@@ -13,7 +13,7 @@ from ..metrics import chi_squared
 from ..models import Model
 from ..numerics.loops import map_in_chunks
 from ..numerics.random import Stream, row_keys, split, stream
-from ..numerics.status import Status, first_failure, flag, poison
+from ..numerics.status import Status, first_failure, flag, outcome
 from ..numerics.trees import as_count, as_float, compiled
 from .backward import (
     as_prior,
@@ -151,7 +151,7 @@ def _dissipation(
         *(Estimate.of(part, pairs) for part in (parts.sum(0), *parts)),
     )
     status = first_failure(run_status(chain, horizon, steps, figures), _nesting_status(sample))
-    return Dissipation(*poison(figures, status != 0), status)
+    return outcome(Dissipation, figures, status)
 
 
 def _plain(chain: Chain, horizon: Array, key: PRNGKeyArray, outer: int, steps: Steps) -> Sampler:
@@ -234,7 +234,7 @@ def _variance_decay(
     )
     status = first_failure(run_status(chain, horizon, steps, figures), _nesting_status(sample))
     bound = jnp.exp(log_share(plain)) * bound_factor(truth, chain.prior)
-    return VarianceDecay(*poison((*figures, bound), status != 0), status)
+    return outcome(VarianceDecay, (*figures, bound), status)
 
 
 def bound_factor(truth: Float[Array, " k"], prior: Float[Array, " k"]) -> Float[Array, ""]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from ..models import Model
 from ..numerics.linalg import leading_sum, matvec, safe_sqrt
 from ..numerics.random import Stream, split, stream
-from ..numerics.status import first_failure, poison
+from ..numerics.status import first_failure, outcome
 from ..numerics.trees import as_count, as_float, compiled
 from .backward import deviations
 from .chain import Chain, check, constant_status, ratio, read_chain
@@ -127,7 +127,7 @@ def _minimise(
     error = sample.mean(relative - spread / sample.mean(spread).value).standard_error
     figures = rate(sample, chain.prior) / tau, error / tau
     status = first_failure(constant_status(chain, tau), run_status(chain, tau, steps, figures))
-    return DirectConstant(*poison((*figures, losses / tau), status != 0), status)
+    return outcome(DirectConstant, (*figures, losses / tau), status)
 
 
 def _on_posteriors(network: Network, paths: Paths, prior: Array) -> Float[Array, "k n"]:

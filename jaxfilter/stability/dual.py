@@ -36,7 +36,7 @@ from .chain import (
 )
 
 _FEWEST_STEPS, _MOST_STEPS, _STEPS_PER_JUMP = 256, 2**20, 20
-_MOST_LEAF_ENTRIES = 2**24
+_MOST_LEAF_ENTRIES = 2**20
 
 
 class OpenLoop(NamedTuple):
@@ -175,42 +175,51 @@ def _read_tree(model: Model, tau: Any, depth: Any, user: str) -> tuple[Chain, Ar
     if chain.levels.shape[1] != 1:
         raise ValueError(f"`{user}` takes one sensor; got {chain.levels.shape[1]}.")
     if depth > 24 or 2**depth * len(chain.prior) > _MOST_LEAF_ENTRIES:
-        raise ValueError(f"A tree holds up to 2²⁴ leaves × states; `depth` = {depth} is too deep.")
+        raise ValueError(f"A tree holds up to 2²⁰ leaves × states; `depth` = {depth} is too deep.")
     return chain, as_float(tau, "tau", scalar=True).astype(chain.prior.dtype), depth
 
 
 class _Tree(NamedTuple):
+    """Every level has the width of the last, with its own nodes first, so one step serves all."""
+
     chain: Chain
     length: Float[Array, ""]
     transition: Float[Array, "k k"]
-    masses: list[Array]
+    levels: Float[Array, "depth half k"]
+    leaves: Float[Array, "leaves k"]
 
     @classmethod
     def grow(cls, chain: Chain, tau: Array, depth: int) -> "_Tree":
-        length = tau / depth
-        transition, masses = chain.transition(length), [chain.prior[None]]
-        swing = jnp.sqrt(length) * chain.levels.T
-        for _ in range(depth):
-            branches = masses[-1][:, None] * jnp.vstack([1 + swing, 1 - swing])[None] / 2
-            masses.append(matmul(branches.reshape(-1, len(transition)), transition))
-        return cls(chain, length, transition, masses)
+        length, half = tau / depth, 2 ** (depth - 1)
+        transition, swing = chain.transition(length), jnp.sqrt(length) * chain.levels.T
+
+        def branch(masses: Array, _: None) -> tuple[Array, Array]:
+            branches = masses[:half, None] * jnp.vstack([1 + swing, 1 - swing])[None] / 2
+            return matmul(branches.reshape(masses.shape), transition), masses[:half]
+
+        root = jnp.pad(chain.prior[None], ((0, 2 * half - 1), (0, 0)))
+        leaves, levels = lax.scan(branch, root, length=depth)
+        return cls(chain, length, transition, levels, leaves)
 
     def status(self, valid: Array) -> Array:
         shallow = self.length * jnp.max(self.chain.levels**2) >= 1
         return first_failure(valid, flag(shallow, Status.TREE_TOO_SHALLOW))
 
-    def solve(self, y: Float[Array, "leaves k"]) -> tuple[Array, Array, list[Array]]:
+    def solve(self, y: Float[Array, "leaves k"]) -> tuple[Array, Array, Array]:
         """Y₀, the energy and the controls, from the values of F on the leaves."""
-        levels, energy, controls = self.chain.levels, jnp.zeros_like(self.length), []
-        for masses in self.masses[-2::-1]:
-            up, down = matmul(y[::2], self.transition.T), matmul(y[1::2], self.transition.T)
+        h = self.chain.levels
+
+        def step(y: Array, masses: Array) -> tuple[Array, tuple[Array, Array]]:
+            up, down = jnp.unstack(matmul(y, self.transition.T).reshape(len(masses), 2, -1), axis=1)
             mean, v = (up + down) / 2, (up - down) / (2 * jnp.sqrt(self.length))
-            probs = masses / masses.sum(1, keepdims=True)
-            u = jax.vmap(_feedback, (None, 0, 0, 0))(levels, probs, mean, v[..., None])
+            probs = ratio(masses, masses.sum(1, keepdims=True))
+            u = jax.vmap(_feedback, (None, 0, 0, 0))(h, probs, mean, v[..., None])
             running = jax.vmap(self.chain.carre_du_champ)(mean, mean) + (u + v) ** 2
-            energy += self.length * jnp.sum(masses * running)
-            y, controls = mean + self.length * levels.T * (u + v), [u[:, 0], *controls]
-        return y[0], energy, controls
+            y = jnp.pad(mean + self.length * h.T * (u + v), ((0, len(masses)), (0, 0)))
+            return y, (self.length * jnp.sum(masses * running), u[:, 0])
+
+        y, (energies, controls) = lax.scan(step, y, self.levels, reverse=True)
+        return y[0], energies.sum(), controls
 
 
 @compiled
@@ -218,7 +227,7 @@ def _solve_dual(
     chain: Chain, terminal: Array | Callable[..., Any], tau: Array, depth: int
 ) -> tuple[DualSolution, Array]:
     tree = _Tree.grow(chain, tau, depth)
-    masses = tree.masses[-1]
+    masses = tree.leaves
     if callable(terminal):
         falls = jnp.arange(2**depth)[:, None] >> jnp.arange(depth)[None, ::-1] & 1
         increments = jnp.sqrt(tree.length) * (1 - 2 * falls).astype(tau.dtype)
@@ -229,7 +238,9 @@ def _solve_dual(
     totals = masses.sum(1)
     error = jnp.sum(totals * jax.vmap(variance)(masses / totals[:, None], leaves))
     status = tree.status(first_failure(chain.status, horizon_status(tau)))
-    found = DualSolution(y0, variance(chain.prior, y0), energy, error, controls)
+    found = DualSolution(
+        y0, variance(chain.prior, y0), energy, error, [u[: 2**k] for k, u in enumerate(controls)]
+    )
     return poison(found, status != 0), status
 
 
@@ -237,7 +248,7 @@ def _solve_dual(
 def _tree_constant(chain: Chain, tau: Array, depth: int) -> tuple[Array, Array]:
     moving = _Tree.grow(chain, tau, depth)
     tree = lax.stop_gradient(moving)
-    scales = ratio(jnp.ones_like(tau), safe_sqrt(tree.masses[-1]))
+    scales = ratio(jnp.ones_like(tau), safe_sqrt(tree.leaves))
     directions = lax.stop_gradient(complement(chain.prior) * safe_sqrt(chain.prior)[None])
 
     def coordinates(scaled: Array) -> Array:

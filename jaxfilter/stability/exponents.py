@@ -21,7 +21,7 @@ from ..numerics.derivatives import refuse_derivative
 from ..numerics.linalg import diagonal, triangularise
 from ..numerics.loops import branch, checkpointed_scan
 from ..numerics.random import Stream, row_keys, split, stream
-from ..numerics.status import Status, flag, poison, raise_if_failed
+from ..numerics.status import Status, flag, outcome, raise_if_failed
 from ..numerics.trees import all_finite, as_count, compiled, is_float, is_traced
 from .chain import ratio
 from .paths import Estimate
@@ -119,9 +119,11 @@ def _lyapunov(model: Model, data: Data, key: Any, count: int) -> tuple[Exponents
         if not isinstance(dynamics, AbstractContinuousDynamics):
             return pushed(lambda x: dynamics.propagate(key, x, row), state)
 
+        move = dynamics.cross
+
         def cross(span: Span, state: Any) -> Any:
             span_key = jax.random.fold_in(key, span.number)
-            return pushed(lambda x: dynamics.cross(span_key, x, row, span), state)
+            return pushed(partial(move, span_key, row=row, span=span), state)
 
         return dynamics.cover(row, dynamics.count_steps(row), cross, state)
 
@@ -141,7 +143,7 @@ def _lyapunov(model: Model, data: Data, key: Any, count: int) -> tuple[Exponents
     stretch = jnp.arange(len(gaps)) * batches // len(gaps)
     sums, spans = (jax.ops.segment_sum(x, stretch, batches, True) for x in (logs, gaps))
     figures = *Estimate.of(sums.T, spans), sums / spans[:, None]
-    return Exponents(*poison(figures, status != 0), status), row
+    return outcome(Exponents, figures, status), row
 
 
 def almost_sure_rate(
@@ -231,7 +233,7 @@ def _almost_sure(
 
     rates, status, row = on_each_series(run, model, model, data, key, count, state)
     figures = *Estimate.of(rates, jnp.ones_like(rates)), rates
-    return Exponents(*poison(figures, status != 0), status), row
+    return outcome(Exponents, figures, status), row
 
 
 def _dense_like(values: Any, tangents: Any) -> Any:

@@ -21,7 +21,7 @@ from ..models import Model
 from ..numerics.lapack import invert
 from ..numerics.linalg import clipped_root, epsilon, identity_like, matmul, sandwich, whitening
 from ..numerics.riccati import riccati_flow
-from ..numerics.status import Status, first_failure, flag, poison, raise_if_failed
+from ..numerics.status import Status, first_failure, flag, outcome, raise_if_failed
 from ..numerics.trees import as_count, as_float, compiled, is_traced, known_integer
 from .chain import extreme_eigenvalue, horizon_status
 from .linear import Linear, read_linear
@@ -115,13 +115,13 @@ def _is_perfect(largest: Any, like: Array) -> Any:
 
 def _best_degree(observed: Array, extra: Array) -> int:
     low, gap = np.asarray(observed, float), np.asarray(extra, float)
-    norms = [np.linalg.eigvalsh(np.nan_to_num(b))[-1] for b in (low + gap, low, gap)]
-    if _is_perfect(norms[0], extra):
+    high, lower, spread = [np.linalg.eigvalsh(np.nan_to_num(b))[-1] for b in (low + gap, low, gap)]
+    if _is_perfect(high, extra):
         return 1
     best = (-np.inf, 1)
     for degree, kept in enumerate(_kept_by_degree(low, gap, np), 1):
         best = max(best, (np.linalg.eigvalsh(np.nan_to_num(kept))[-1], degree))
-        if _tail_bound(*norms, degree + 1, np) <= best[0] * (1 + 1e-9):
+        if _tail_bound(high, lower, spread, degree + 1, np) <= best[0] * (1 + 1e-9):
             break
         if math.comb(len(gap) + degree, degree + 1) > _MOST_MONOMIALS or degree >= _MOST_DEGREES:
             raise ValueError(
@@ -174,8 +174,8 @@ def _constant(
     status = first_failure(
         status, flag(gap <= 0, Status.UNDERFLOW), flag(jnp.isnan(rates).any(), Status.NOT_FINITE)
     )
-    rates = poison(jnp.maximum(rates, 0), status != 0)
-    return GaussianConstant(*rates, jnp.minimum(degree, 2**30).astype(jnp.int32), status)
+    degree = jnp.minimum(degree, 2**30).astype(jnp.int32)
+    return outcome(GaussianConstant, jnp.maximum(rates, 0), status, degree=degree)
 
 
 def _kept_by_degree(observed: Any, extra: Any, xp: Any) -> Iterator[Any]:

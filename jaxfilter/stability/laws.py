@@ -86,7 +86,7 @@ def _on_the_line(model: Model, dynamics: AbstractDiffusion, row: Row) -> tuple[G
     logs_on = partial(_log_density, lax.stop_gradient(dynamics), row)
 
     def open_ends(bounds: Array) -> Array:
-        logs = logs_on(jnp.linspace(*bounds, _SEARCH_NODES))
+        logs = logs_on(jnp.linspace(bounds[0], bounds[1], _SEARCH_NODES))
         return logs[jnp.array([0, -1])] > logs.max() - _DEPTH
 
     def widen(state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -129,10 +129,11 @@ def nodes_within(logs_on: Callable[[Array], Array], bounds: Float[Array, " 2"]) 
     """Even nodes over the part of `bounds` where a density, given by its logarithm, matters."""
 
     def zoom(_: Array, bounds: Array) -> Array:
-        xs = jnp.linspace(*bounds, _SEARCH_NODES)
+        xs = jnp.linspace(bounds[0], bounds[1], _SEARCH_NODES)
         logs, step = logs_on(xs), xs[1] - xs[0]
         inside = logs >= logs.max() - _DEPTH
         low, high = jnp.where(inside, xs, jnp.inf).min(), jnp.where(inside, xs, -jnp.inf).max()
         return jnp.clip(jnp.stack([low - step, high + step]), *bounds)
 
-    return jnp.linspace(*lax.stop_gradient(lax.fori_loop(0, _ZOOMS, zoom, bounds)), _NODES)
+    low, high = lax.stop_gradient(lax.fori_loop(0, _ZOOMS, zoom, bounds))
+    return jnp.linspace(low, high, _NODES)

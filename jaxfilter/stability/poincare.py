@@ -14,7 +14,7 @@ from ..inference import filter
 from ..models import LinearSDE, Model
 from ..numerics.linalg import epsilon
 from ..numerics.random import Stream, stream
-from ..numerics.status import Status, first_failure, flag, poison
+from ..numerics.status import Status, first_failure, flag, outcome
 from ..numerics.trees import as_float, compiled
 from .chain import (
     Chain,
@@ -105,8 +105,8 @@ def constant_in(chain: Chain, tau: Array, key: Any, count: int, steps: Steps) ->
         flag(kept < jnp.finfo(tau.dtype).tiny / epsilon(tau), Status.UNDERFLOW),
     )
     error, spectrum = found.standard_error / (kept * fixed), jnp.log(1 / resolved) / fixed
-    figures = poison(((0 - log_share) / tau, error, spectrum, found.extremal), status != 0)
-    return FilterConstant(*figures, found.spread, jnp.asarray(steps, jnp.int32), status)
+    figures = (0 - log_share) / tau, error, spectrum, found.extremal, found.spread
+    return outcome(FilterConstant, figures, status, steps=jnp.asarray(steps, jnp.int32))
 
 
 def terminal_function(model: Model, g: Any, ys: Any, **options: Any) -> Float[Array, "time k"]:

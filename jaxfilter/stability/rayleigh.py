@@ -298,7 +298,8 @@ def _slowest_mode(xs: Array, masses: Array, conductances: Array) -> tuple[Array,
         return (state[2] < state[3] * (1 - 4 * epsilon(xs))) & (state[4] < _MOST_SWEEPS)
 
     start = *standardised(jnp.diff(xs)), jnp.full((), jnp.inf, xs.dtype), jnp.int32(0)
-    return lax.while_loop(unsettled, sweep, start)[:2]
+    f, rises, *_ = lax.while_loop(unsettled, sweep, start)
+    return f, rises
 
 
 class _Interpolated(eqx.Module):

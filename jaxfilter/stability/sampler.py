@@ -113,7 +113,8 @@ class Sampler(eqx.Module):
             zeros = jnp.zeros((2, self.islands), self.prior.dtype)
             state = self.stepper.begin(start), zeros, zeros[0]
             paths, tallies, resamplings = self.stepper.each_block(block, state)
-            return Sample(reduce(paths), *self._tallies(paths, tallies, resamplings), resamplings)
+            masses, spreads = self._tallies(paths, tallies, resamplings)
+            return Sample(reduce(paths), masses, spreads, resamplings)
 
         keys = row_keys(self.key, 0, self.chunks)
         if self.chunks == 1:

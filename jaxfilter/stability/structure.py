@@ -167,7 +167,7 @@ class _Structure(NamedTuple):
 
     def decays(self, rows: np.ndarray) -> bool:
         """Whether a linear drift is stable on the invariant subspace that these rows span."""
-        rates = np.linalg.eigvals(rows @ self.generator @ rows.T).real
+        rates = np.real(np.linalg.eigvals(rows @ self.generator @ rows.T))
         return bool(np.all(rates < -self.rounding * np.linalg.norm(self.generator, 2)))
 
 

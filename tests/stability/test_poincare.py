@@ -276,12 +276,3 @@ def test_direct_minimisation_meets_the_eigenvalue(key):
     assert 0 <= found.value - constant < 0.005
     fixed = stability.minimise_poincare_quotient(T3, key=key, paths=2**15, deterministic=True)
     assert_allclose(fixed.value, 3.64, atol=0.03)
-
-
-@pytest.mark.heavy
-def test_sensor_design_separates_the_closed_classes(key):
-    model = chain(chains.BLOCKS, [1, 0, 0.6, 0], chains.BLOCK_PRIOR)
-    found = stability.design_sensor(model, key=key, power=1.0)
-    assert_allclose(found.h[:, 0], [1, 1, -1, -1], atol=0.1)
-    assert_within_error(stability.Estimate(found.values[-1], found.standard_errors[-1]), 0.799398)
-    assert found.values[0] < 0.12

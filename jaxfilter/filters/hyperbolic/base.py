@@ -77,7 +77,7 @@ class AbstractTransferFilter(AbstractFilter):
             totals.append(masses.sum())
             layers.append(layer._replace(masses=masses / totals[-1]))
         missed = lax.stop_gradient(jnp.abs(totals[0] - 1))
-        return Resolutions(*layers, missed, getattr(model.dynamics, "expands", False))
+        return Resolutions(layers[0], layers[1], missed, getattr(model.dynamics, "expands", False))
 
     @compiled
     def predict(self, model: Model, carry: Resolutions, row: Row, key: Key = None) -> Resolutions:
@@ -98,9 +98,8 @@ class AbstractTransferFilter(AbstractFilter):
         error = lax.stop_gradient(jnp.abs(summaries[0] - summaries[1]).max())
         term = summaries[0][-1]
         status = self._status(model, carry, row, term, error)
-        return Resolutions(*layers, carry.missed, carry.smooth), Info(
-            term, status, {"error": error}
-        )
+        updated = Resolutions(layers[0], layers[1], carry.missed, carry.smooth)
+        return updated, Info(term, status, {"error": error})
 
     def _status(
         self, model: Model, carry: Resolutions, row: Row, term: Array, error: Array

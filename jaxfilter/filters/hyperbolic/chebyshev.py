@@ -96,4 +96,4 @@ def _halving(count: int) -> np.ndarray:
     angles = 2 * np.pi * (np.arange(count) - count // 2) / count
     modes = np.arange(-((count - 1) // 2), (count + 1) // 2)
     waves = np.exp(1j * np.outer(np.r_[angles / 2, angles / 2 + np.pi], modes))
-    return (waves @ np.exp(-1j * np.outer(modes, angles))).real / (2 * count)
+    return np.real(waves @ np.exp(-1j * np.outer(modes, angles))) / (2 * count)

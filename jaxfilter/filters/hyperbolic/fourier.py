@@ -76,7 +76,7 @@ def _mode_map(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, n
     mirrored = sources[..., -1] < 0
     sources = np.where(mirrored[..., None], -sources, sources) % count
     places = np.ravel_multi_index(tuple(np.moveaxis(sources, -1, 0)), kept.shape, mode="clip")
-    return places.astype(np.int32), mirrored, kept * phases
+    return np.asarray(places, np.int32), mirrored, kept * phases
 
 
 def even_torus(shape: Sizes, dtype: Any) -> Layer:

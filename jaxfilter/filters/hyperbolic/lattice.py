@@ -106,4 +106,4 @@ def _sources(inverse: np.ndarray, count: int) -> np.ndarray:
     """The flat index of each node's preimage."""
     places = np.indices((count,) * len(inverse)) - count // 2
     sources = (np.tensordot(inverse, places, 1) + count // 2) % count
-    return np.ravel_multi_index(tuple(sources), places.shape[1:]).astype(np.int32)
+    return np.asarray(np.ravel_multi_index(tuple(sources), places.shape[1:]), np.int32)

@@ -1,0 +1,1 @@
+"""Poincaré constants and hyperbolic filters, against NumPy."""
