@@ -6,21 +6,14 @@ from .classical import MarkovConstant, markov_poincare_constant
 from .curves import Decay
 from .decay import Dissipation, VarianceDecay, dissipation, variance_decay
 from .direct import DirectConstant, minimise_poincare_quotient
-from .dual import (
-    DualSolution,
-    OpenLoop,
-    dual_cost,
-    dual_feedback,
-    solve_dual,
-    tree_poincare_constant,
-)
+from .dual import OpenLoop, dual_cost, dual_feedback
 from .exponents import Exponents, almost_sure_rate, lyapunov_exponents
 from .forgetting import Forgetting, forgetting
 from .gaussian import GaussianConstant
 from .laws import invariant_law
 from .paths import Estimate
 from .poincare import FilterConstant, poincare_constant, terminal_function
-from .rayleigh import FiniteVolume, Galerkin, NeuralRayleigh
+from .rayleigh import Galerkin, NeuralRayleigh
 from .sensors import SensorDesign, design_sensor
 from .structure import (
     RateBounds,
@@ -32,6 +25,8 @@ from .structure import (
     rate_bounds,
 )
 from .transfer import Contraction, birkhoff_contraction, transfer_operator
+from .tree import DualSolution, TreeConstant, solve_dual, tree_poincare_constant
+from .volumes import FiniteVolume
 
 __all__ = [
     "BackwardMap",
@@ -53,6 +48,7 @@ __all__ = [
     "RateBounds",
     "SensorDesign",
     "Subspace",
+    "TreeConstant",
     "VarianceDecay",
     "almost_sure_rate",
     "backward_map",

@@ -17,7 +17,8 @@ from ..numerics.status import Status, first_failure, flag, outcome
 from ..numerics.trees import cast, compiled, describe
 from .chain import Chain, as_state_function, check, complement, extreme_eigenvalue, read_chain
 from .laws import constant_diffusion, diffusion_law
-from .rayleigh import AbstractRayleigh, Dirichlet, FiniteVolume, Galerkin
+from .rayleigh import AbstractRayleigh, Dirichlet, Galerkin
+from .volumes import FiniteVolume
 
 
 class MarkovConstant(eqx.Module):

@@ -50,7 +50,14 @@ def test_optimality_holds_to_first_order():
 @pytest.mark.heavy
 def test_the_constant_from_its_definition():
     depths = np.array([6, 9, 12])
-    values = [stability.tree_poincare_constant(T3, 0.25, depth=int(n)) for n in depths]
+    values, shares = [], []
+    for depth in depths.tolist():
+        value, terminal = stability.tree_poincare_constant(T3, 0.25, depth=depth)
+        solved = stability.solve_dual(T3, terminal, 0.25, depth=depth)
+        assert_allclose(np.log1p(solved.energy / solved.variance) / 0.25, value)
+        values.append(value)
+        shares.append((solved.variance + solved.energy) / solved.error)
+    assert_allclose(shares, [0.963, 0.976, 0.982], atol=0.002)
     assert_allclose(values, [3.5826, 3.6408, 3.6695], atol=1e-3)
     assert_allclose(np.polyfit(1 / depths, values, 2)[-1], 3.754, atol=0.01)
 

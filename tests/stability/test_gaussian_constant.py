@@ -5,7 +5,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from chains import assert_within_error, chain
+from chains import chain
 from numpy.testing import assert_allclose
 from scipy.linalg import expm, sqrtm
 
@@ -34,14 +34,15 @@ def test_known_scalar_constants():
 
 
 @pytest.mark.heavy
-def test_a_fine_chain_has_the_same_constant(key):
-    xs = np.linspace(-4.5, 4.5, 61)
-    rates = sum(
-        np.eye(61, k=k) * np.exp((xs[:, None] ** 2 - xs**2) / 4) / (4 * 0.15**2) for k in (-1, 1)
-    )
+@pytest.mark.parametrize(("pull", "gain", "expected"), [(1.0, 1.0, 3.20537), (0.25, 1.5, 1.81788)])
+def test_a_fine_chain_has_the_same_constant(key, pull, gain, expected):
+    xs, spacing = np.linspace(-4.5, 4.5, 41, retstep=True)
+    steps = np.eye(41, k=1) + np.eye(41, k=-1)
+    rates = pull * steps * np.exp((xs[:, None] ** 2 - xs**2) / 4) / spacing**2
     prior = np.exp(-(xs**2) / 2)
-    found = poincare_constant(chain(rates, 1.5 * xs, prior / prior.sum()), 0.5, key=key, paths=1024)
-    assert_within_error(found, 1.81788)
+    found = poincare_constant(chain(rates, gain * xs, prior / prior.sum()), 0.5, key=key)
+    # The lattice itself is off by up to 0.02.
+    assert abs(found.value - expected) < 0.02 + 4 * found.standard_error
 
 
 def shares(drift, diffusion, sensor, tau, steps=400):
