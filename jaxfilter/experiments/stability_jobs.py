@@ -10,7 +10,7 @@ import xarray as xr
 from .. import plot, stability
 from ..models import Increments, JumpProcess, Model
 from ..numerics.trees import compiled
-from ..stability.decay import bound_factor
+from ..stability.nested import bound_factor
 from .builders import build, find
 from .config import Config, ForgettingCase
 from .jobs import Outcome

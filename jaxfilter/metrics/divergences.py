@@ -12,7 +12,15 @@ from jaxtyping import Array, Float
 
 from ..distributions import Gaussian
 from ..distributions.weighted import AbstractWeighted
-from ..numerics.linalg import cholesky, identity_like, invert_lower, matvec, sandwich, short_sum
+from ..numerics.linalg import (
+    cholesky,
+    diagonal,
+    identity_like,
+    invert_lower,
+    matvec,
+    sandwich,
+    short_sum,
+)
 from ..numerics.trees import as_float, cast, float_type, known_integer
 
 # Within this relative difference, the terms of KL come from their series.
@@ -85,10 +93,16 @@ def _between_gaussians(p: Gaussian, q: Gaussian) -> tuple[Array, Array]:
     whitener = invert_lower(cholesky(q.cov))
     shift, excess = matvec(whitener, p.mean - q.mean), sandwich(whitener, p.cov - q.cov)
     changes = jnp.linalg.eigvalsh(excess) if len(excess) > 1 else excess[0]
+    # The changes keep the digits of close covariances, and the factors those of distant ones.
+    close = changes.min() > -0.5
+    mild = jnp.where(close, changes, 0)
+    log_det = 2 * short_sum(jnp.log(diagonal(cholesky(p.cov)) * diagonal(whitener)))
+    log_det = jnp.where(jnp.isnan(log_det), -jnp.inf, log_det)
+    loss = jnp.where(close, short_sum(mild - jnp.log1p(mild)), short_sum(changes) - log_det)
     pulled = matvec(invert_lower(cholesky(identity_like(excess) - excess)), shift)
-    chi2 = jnp.expm1(short_sum(pulled**2 - jnp.log1p(-(changes**2)) / 2))
-    kl = short_sum(shift**2 + changes - jnp.log1p(changes)) / 2
-    return jnp.where(jnp.abs(changes).max() >= 1, jnp.inf, chi2), kl
+    spread = loss - short_sum(changes + jnp.log1p(-changes))
+    chi2 = jnp.expm1(short_sum(pulled**2) + spread / 2)
+    return jnp.where(changes.max() >= 1, jnp.inf, chi2), (short_sum(shift**2) + loss) / 2
 
 
 def _log_ratio(above: Array, below: Array) -> Array:

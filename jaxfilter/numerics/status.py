@@ -236,11 +236,12 @@ _MESSAGES = {
     ),
     Status.NO_INVARIANT_LAW: (
         "no invariant law was found. A LinearSDE must be stable, and an SDE must return from far "
-        "out and have noise everywhere. For a law that you know, pass `law`"
+        "out and have noise everywhere. A narrow law far from zero also needs float64. For a "
+        "law that you know, pass `law`"
     ),
     Status.TREE_TOO_SHALLOW: (
-        "each step of the tree must be shorter than 1 / max h². Raise `depth`, shorten `tau`, or "
-        "subtract a constant from h"
+        "each step of the tree must be shorter than 1 / max h², and than 0.25 / (fastest rate). "
+        "Raise `depth`, shorten `tau`, or subtract a constant from h"
     ),
     Status.INVALID_SOLENOID: (
         "a solenoid needs 0 < contraction < radius, and radius + contraction < 1"

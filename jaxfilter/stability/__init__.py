@@ -4,14 +4,14 @@ from . import closed_forms
 from .backward import BackwardMap, backward_map
 from .classical import MarkovConstant, markov_poincare_constant
 from .curves import Decay
-from .decay import Dissipation, VarianceDecay, dissipation, variance_decay
 from .direct import DirectConstant, minimise_poincare_quotient
 from .dual import OpenLoop, dual_cost, dual_feedback
+from .estimates import Estimate
 from .exponents import Exponents, almost_sure_rate, lyapunov_exponents
 from .forgetting import Forgetting, forgetting
 from .gaussian import GaussianConstant
 from .laws import invariant_law
-from .paths import Estimate
+from .nested import Dissipation, VarianceDecay, dissipation, variance_decay
 from .poincare import FilterConstant, poincare_constant, terminal_function
 from .rayleigh import Galerkin, NeuralRayleigh
 from .sensors import SensorDesign, design_sensor

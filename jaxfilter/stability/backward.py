@@ -17,16 +17,11 @@ from ..models import Model
 from ..numerics.linalg import leading_sum, matvec, safe_sqrt
 from ..numerics.random import Stream, stream
 from ..numerics.status import Status, first_failure, flag, outcome
-from ..numerics.trees import as_float, compiled, describe
-from .chain import Chain, check, read_chain
-from .paths import (
-    Estimate,
-    Paths,
-    Stepper,
-    Steps,
-    as_paths,
-    per_probability,
-)
+from ..numerics.trees import as_float, compiled
+from .arguments import as_prior, check, underflow
+from .chain import Chain, read_chain
+from .estimates import Estimate
+from .paths import Paths, Stepper, Steps, as_paths, per_probability
 from .sampler import Sample, Sampler
 from .steps import run_status, steps_for
 
@@ -92,20 +87,6 @@ def backward_map(
     return found
 
 
-def as_prior(law: Any, model: Any) -> Any:
-    """The `true_prior` of a model, where a chain's may be plain probabilities."""
-    if not isinstance(model, Model):
-        raise TypeError(f"`model` must be a jf.Model; got {describe(model)}.")
-    if model.states is None:
-        return law
-    law = law if isinstance(law, Categorical) else Categorical(as_float(law, "true_prior"))
-    if len(law.probs) != model.states:
-        raise ValueError(
-            f"`true_prior` has {len(law.probs)} states, but the model has {model.states}."
-        )
-    return law
-
-
 def read_pair(model: Model, true_prior: Categorical, user: str) -> tuple[Chain, Float[Array, " k"]]:
     """The chain, with a status that covers both priors, and the true prior."""
     return _with_truth(read_chain(model, user), true_prior)
@@ -124,24 +105,30 @@ def deviations(prior: Float[Array, " k"]) -> Float[Array, "k k"]:
     return jnp.eye(len(prior), dtype=prior.dtype) - prior[None]
 
 
-def mismatch(paths: Paths) -> tuple[Float[Array, "k n"], Float[Array, " n"]]:
-    """γ - 1 and χ² on each path, where the last filter has the true prior."""
-    difference = paths.probs[:, -1] - paths.own
+def mismatch(paths: Paths, mix: Float[Array, " directions"]) -> tuple[Array, Array]:
+    """γ - 1 and χ² on each path. `mix` of the directions leads to the last filter's prior."""
+    terms = jnp.moveaxis(paths.tangents * mix[None, :, None], 1, 0)
+    evidence = per_probability(paths.weights[-1], paths.weights[1])[None]
+    # The tangents hold a small difference that subtraction would lose, unless they cancel too.
+    small = leading_sum(jnp.abs(terms)) < evidence * paths.own
+    precise = per_probability(leading_sum(terms), jnp.where(small, evidence, 1))
+    difference = jnp.where(small, precise, paths.probs[:, -1] - paths.own)
     excess = per_probability(difference, paths.own)
     return excess, leading_sum(difference * excess)
 
 
-def map_terms(paths: Paths) -> Float[Array, "k n"]:
-    """For paths that carry the `deviations`: what each adds to y₀ - 1."""
-    return leading_sum(paths.tangents * mismatch(paths)[0][:, None])
+def map_terms(paths: Paths, change: Float[Array, " k"]) -> Float[Array, "k n"]:
+    """What each path adds to y₀ - 1, if it carries the `deviations`, and `change` is μ - ν."""
+    return leading_sum(paths.tangents * mismatch(paths, change)[0][:, None])
 
 
 def sample_map(sampler: Sampler, truth: Float[Array, " k"]) -> Sample:
     """With the sums of y₀ - 1, and of χ² under ν and under μ."""
+    change = truth - sampler.prior
 
     def reduce(paths: Paths) -> tuple[Array, Array]:
-        chi2s = sampler.by_island(paths.weights[1:] * mismatch(paths)[1][None]).sum(-1)
-        return sampler.weighted(paths, map_terms(paths)), chi2s
+        chi2s = sampler.by_island(paths.weights[1:] * mismatch(paths, change)[1][None]).sum(-1)
+        return sampler.weighted(paths, map_terms(paths, change)), chi2s
 
     return sampler.run(deviations(sampler.prior), reduce, truth)
 
@@ -181,8 +168,11 @@ def _backward_map(
         variance,
         sample.mean(chi2s[1]),
         sample.mean(chi2s[0]),
-        safe_sqrt(variance.value * initial),
+        safe_sqrt(variance.value) * safe_sqrt(initial),
         initial,
     )
-    status = run_status(chain, horizon, steps, figures)
+    status = first_failure(
+        run_status(chain, horizon, steps, figures),
+        underflow(variance.value + (initial == 0).astype(initial.dtype)),
+    )
     return outcome(BackwardMap, figures, status)

@@ -9,19 +9,26 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ..distributions import Categorical
-from ..filters.continuous import varies_by_row
 from ..models import Increments, JumpProcess, Model, Row
-from ..models.faults import faulty_entry
-from ..numerics.derivatives import first_derivative_only
 from ..numerics.integrators import exponential
-from ..numerics.lapack import diagonalise
 from ..numerics.linalg import diagonal, epsilon, identity_like, matmul, matvec, safe_sqrt, sandwich
 from ..numerics.loops import repeat_while
-from ..numerics.products import dot
-from ..numerics.status import Status, first_failure, flag, poison, raise_if_failed
+from ..numerics.status import Status, first_failure, flag, poison
 from ..numerics.trees import all_finite, cast, compiled, describe, float_type
+from .arguments import check, horizon_status, unit_row
+from .quotients import (
+    complement,
+    ratio,
+)
 
 _MOST_SQUARINGS = 256
+_ALSO_LINEAR = {
+    "poincare_constant",
+    "controllable_subspace",
+    "is_observable",
+    "is_ergodic",
+    "is_detectable",
+}
 
 
 class Chain(NamedTuple):
@@ -51,10 +58,14 @@ class Chain(NamedTuple):
         """Γ(f, g) at each state."""
         return jnp.sum(self.rates * (f[None] - f[:, None]) * (g[None] - g[:, None]), axis=1)
 
+    def links(self, law: Float[Array, " k"]) -> Float[Array, "k k"]:
+        """The flow of probability between each pair of states, both ways together."""
+        flows = law[:, None] * (self.rates - jnp.diag(diagonal(self.rates)))
+        return flows + flows.T
+
     def energy(self, law: Float[Array, " k"]) -> Float[Array, "modes modes"]:
         """The quadratic form law(Γg), on the coordinates of g in `complement(law)`."""
-        flows = law[:, None] * (self.rates - jnp.diag(diagonal(self.rates)))
-        links, root = flows + flows.T, safe_sqrt(law)
+        links, root = self.links(law), safe_sqrt(law)
         form = ratio(ratio(jnp.diag(links.sum(1)) - links, root[:, None]), root[None])
         return sandwich(complement(law), form)
 
@@ -81,13 +92,16 @@ def read_chain(model: Any, user: str, sensor: bool = True) -> Chain:
         got = f"a {describe(model.dynamics)}" if isinstance(model, Model) else describe(model)
         raise TypeError(
             f"`{user}` needs a jf.Model with a JumpProcess, such as jf.zoo.hidden_markov; got "
-            f"{got}. `forgetting` serves any model."
+            f"{got}.{' A LinearSDE will do too.' * (user in _ALSO_LINEAR)} `forgetting` serves any "
+            "model."
         )
     if sensor and not isinstance(model.observation, Increments):
         raise TypeError(
             f"`{user}` needs the state observed in white noise: wrap a NonlinearObservation in "
             "jf.Increments. `forgetting` serves any model."
         )
+    if model.states == 1:
+        raise ValueError(f"`{user}` needs a chain with two states or more.")
     return _read_chain(model, user, sensor)
 
 
@@ -98,10 +112,6 @@ def valid_chain(model: Any, user: str, sensor: bool = True) -> Chain:
     return poison(chain, chain.status != 0)
 
 
-def check(status: Array, model: Any, true_prior: Any = None) -> None:
-    raise_if_failed(status, detail=partial(faulty_entry, model, true_prior=true_prior))
-
-
 @compiled
 def _read_chain(model: Model, user: str, sensor: bool) -> Chain:
     model = cast(model, float_type(model))
@@ -109,85 +119,28 @@ def _read_chain(model: Model, user: str, sensor: bool) -> Chain:
     assert isinstance(prior, Categorical)
     assert isinstance(dynamics, JumpProcess)
 
-    def read(row: Row) -> tuple[Any, Array]:
+    def read(row: Row) -> tuple[Any, ...]:
         if not (sensor and isinstance(observation, Increments)):
-            return dynamics.matrix_at(row), jnp.zeros_like(prior.probs)[:, None]
+            return dynamics.matrix_at(row), *[jnp.zeros_like(prior.probs)[:, None]] * 2
         levels = jax.vmap(partial(observation.expected, row=row))(prior.nodes)
-        whitener = observation.noise_at(row, levels.shape[1]).whitener(jnp.isfinite(levels[0]))
-        return dynamics.matrix_at(row), jax.vmap(whitener)(levels) + 0 * levels
+        whitener = observation.noise_at(row, levels.shape[1]).whitener(
+            jnp.ones(levels.shape[1], bool)
+        )
+        return dynamics.matrix_at(row), levels, jax.vmap(whitener)(levels)
 
     row = unit_row(read, prior.probs.dtype, user)
-    rates, levels = read(row)
+    rates, signals, levels = read(row)
     status = first_failure(
         model.status(),
         dynamics.status(row),
-        flag(~all_finite(levels), Status.SINGULAR_OBSERVATION if sensor else Status.OK),
+        flag(~all_finite(signals), Status.NOT_FINITE),
+        flag(~all_finite(levels), Status.SINGULAR_OBSERVATION),
     )
     rates -= jnp.diag(diagonal(rates))
     return Chain(rates - jnp.diag(rates.sum(1)), levels, prior.probs / prior.probs.sum(), status)
 
 
-def unit_row(read: Any, dtype: Any, user: str) -> Row:
-    """A row of unit length, for coefficients that `read(row)` must find constant."""
-    row = Row(jnp.zeros(0, dtype), jnp.zeros((), dtype), jnp.ones((), dtype))
-    if varies_by_row(read, row):
-        raise TypeError(
-            f"`{user}` needs a model that does not vary in time. `forgetting` serves any model."
-        )
-    return row
-
-
-def complement(law: Float[Array, " k"]) -> Float[Array, "modes k"]:
-    """Orthonormal rows that are orthogonal to √law: √law times functions of mean zero."""
-    root = safe_sqrt(law)
-    mirror = root.at[0].add(1)
-    return (jnp.eye(len(law), dtype=law.dtype) - jnp.outer(mirror, mirror) / mirror[0])[1:]
-
-
-def as_state_function(
-    law: Float[Array, " k"], coordinates: Float[Array, " modes"]
-) -> Float[Array, " k"]:
-    """The function with these coordinates in `complement`, its largest entry made positive."""
-    scaled = matvec(complement(law).T, coordinates)
-    return ratio(scaled * jnp.sign(scaled[jnp.argmax(jnp.abs(scaled))]), safe_sqrt(law))
-
-
-def ratio(above: Array, below: Array) -> Array:
-    """The quotient, and zero where the divisor is."""
-    empty = below == 0
-    return jnp.where(empty, 0, above / jnp.where(empty, 1, below))
-
-
-def variance(law: Float[Array, " k"], f: Float[Array, " k"]) -> Float[Array, ""]:
-    return jnp.sum(law * (f - jnp.sum(law * f)) ** 2)
-
-
-def horizon_status(horizon: Float[Array, ""]) -> Int[Array, ""]:
-    return flag(~((horizon > 0) & jnp.isfinite(horizon)), Status.INVALID_HORIZON)
-
-
 def constant_status(chain: Chain, tau: Array) -> Int[Array, ""]:
     """Whether the chain has a Poincaré constant at its prior."""
-    if len(chain.prior) < 2:
-        raise ValueError("A Poincaré constant needs a chain with two states or more.")
     lone = flag(jnp.sum(chain.prior > 0) < 2, Status.POINT_MASS)
     return first_failure(chain.status, horizon_status(tau), lone)
-
-
-def slope_at_extremal(quotient: Float[Array, ""]) -> Float[Array, ""]:
-    """Zero, with the derivative of a quotient at a fixed extremal: that of its extreme value."""
-    message = (
-        "A Poincaré constant is differentiated with its extremal function held fixed, which gives "
-        "first derivatives only. Take differences of the gradient, at a fixed key."
-    )
-    return first_derivative_only(quotient, message)
-
-
-def extreme_eigenvalue(
-    matrix: Float[Array, "n n"], index: int
-) -> tuple[Float[Array, ""], Float[Array, " n"], Float[Array, " n"]]:
-    """The first or last eigenvalue of a symmetric matrix, its vector, and all the values."""
-    size = lax.stop_gradient(jnp.abs(matrix).max())
-    values, vectors = diagonalise(ratio(lax.stop_gradient(matrix), size))
-    values, vector = size * values, vectors[:, index]
-    return values[index] + slope_at_extremal(dot(vector, matvec(matrix, vector))), vector, values

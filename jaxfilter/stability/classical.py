@@ -11,12 +11,19 @@ from ..distributions import AbstractDistribution, Gaussian
 from ..distributions.weighted import AbstractWeighted
 from ..inference.propagation import without_observation
 from ..models import JumpProcess, LinearSDE, Model
-from ..numerics.linalg import matmul
+from ..numerics.linalg import matmul, matvec
 from ..numerics.random import Stream, stream
 from ..numerics.status import Status, first_failure, flag, outcome
 from ..numerics.trees import cast, compiled, describe
-from .chain import Chain, as_state_function, check, complement, extreme_eigenvalue, read_chain
+from .arguments import check
+from .chain import Chain, read_chain
 from .laws import constant_diffusion, diffusion_law
+from .quotients import (
+    extreme_eigenvalue,
+    ratio,
+    slope_at_extremal,
+    variance,
+)
 from .rayleigh import AbstractRayleigh, Dirichlet, Galerkin
 from .volumes import FiniteVolume
 
@@ -91,18 +98,45 @@ def markov_poincare_constant(
 
 @compiled
 def _of_chain(chain: Chain) -> MarkovConstant:
-    if len(chain.prior) < 2:
-        raise ValueError("A Poincaré constant needs a chain with two states or more.")
     law = chain.invariant()
-    # Functions that live on transient states have no variance, and are moved out of the way.
-    absent = complement(law) * (law == 0).astype(law.dtype)[None]
-    far = lax.stop_gradient(8 * chain.fastest)
-    value, vector, _ = extreme_eigenvalue(chain.energy(law) + far * matmul(absent, absent.T), 0)
-    value = jnp.where(
-        jnp.sum(law > 0) < 2, jnp.inf, value - lax.stop_gradient(jnp.minimum(value, 0))
-    )
-    extremal = lax.stop_gradient(as_state_function(law, vector))
-    return outcome(MarkovConstant, (value, jnp.zeros_like(value), extremal), chain.status)
+    value, g = _slowest_mode(*lax.stop_gradient((chain.links(law), law)))
+    lone = jnp.sum(law > 0) < 2
+    quotient = jnp.sum(law * chain.carre_du_champ(g, g)) / jnp.where(lone, 1, variance(law, g))
+    value = jnp.where(lone, jnp.inf, value + slope_at_extremal(quotient))
+    return outcome(MarkovConstant, (value, jnp.zeros_like(value), g), chain.status)
+
+
+def _slowest_mode(links: Float[Array, "k k"], law: Float[Array, " k"]) -> tuple[Array, Array]:
+    """From the inverse of the energy, with g held at zero in the likeliest state.
+
+    The elimination only adds positive terms, so rates may lie any distance apart.
+    """
+    states = jnp.arange(len(law), dtype=jnp.int32)
+    free = (law > 0) & (states != jnp.argmax(law).astype(jnp.int32))
+    unit = jnp.where(links.max() > 0, links.max(), 1)
+    links, mask = links / unit, free.astype(law.dtype)
+
+    def eliminate(
+        state: tuple[Array, ...], j: Array
+    ) -> tuple[tuple[Array, ...], tuple[Array, Array]]:
+        links, leaks, inverse = state
+        pivot = leaks[j] + links[j].sum()
+        shares, stays = ratio(links[j], pivot), states != j
+        kept = stays[:, None] & stays[None] & (states[:, None] != states[None])
+        links = jnp.where(kept, links + jnp.outer(shares, links[j]), 0)
+        state = links, leaks + shares * leaks[j], inverse + jnp.outer(shares, inverse[j])
+        return state, (inverse[j], pivot)
+
+    start = links * jnp.outer(mask, mask), mask * matvec(links, 1 - mask), jnp.diag(mask)
+    rows, pivots = lax.scan(eliminate, start, states)[1]
+    # A closed class apart from the likeliest state ends on a zero pivot, and costs no energy.
+    apart = free & (pivots == 0)
+    scales = jnp.where(apart.any(), apart.astype(law.dtype), ratio(mask, jnp.sqrt(pivots)))
+    rows = scales[:, None] * (rows - matvec(rows, law)[:, None])
+    weighted = rows * jnp.sqrt(law)[None]
+    top, vector, _ = extreme_eigenvalue(matmul(weighted, weighted.T), -1)
+    g = jnp.where(law > 0, ratio(matvec(rows.T, vector), jnp.sqrt(top)), 0)
+    return jnp.where(apart.any(), 0, unit / top), g * jnp.sign(g[jnp.argmax(jnp.abs(g))])
 
 
 @compiled

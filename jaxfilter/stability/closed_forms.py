@@ -10,22 +10,26 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..models import Model
-from ..numerics.linalg import epsilon, matmul, safe_sqrt
+from ..numerics.linalg import (
+    diagonal,
+    epsilon,
+    identity_like,
+    invert_gram,
+    matmul,
+    safe_sqrt,
+    small_cholesky,
+)
 from ..numerics.status import Status, poison
 from ..numerics.trees import as_float, cast, compiled, float_type, known_integer
-from .chain import (
-    Chain,
-    check,
-    complement,
-    constant_status,
-    extreme_eigenvalue,
-    horizon_status,
-    ratio,
-    read_chain,
-    valid_chain,
-)
+from .arguments import check, horizon_status
+from .chain import Chain, constant_status, read_chain, valid_chain
 from .gaussian import linear_gaussian
 from .laws import nodes_within
+from .quotients import (
+    complement,
+    extreme_eigenvalue,
+    ratio,
+)
 
 __all__ = ["instantaneous", "linear_gaussian", "two_state_rate", "two_static_states", "unobserved"]
 
@@ -90,7 +94,12 @@ def instantaneous(model: Model) -> Float[Array, ""]:
 @compiled
 def _instantaneous(chain: Chain) -> Array:
     sensed = matmul(complement(chain.prior), jnp.sqrt(chain.prior)[:, None] * chain.centred_levels)
-    return extreme_eigenvalue(chain.energy(chain.prior) + matmul(sensed, sensed.T), 0)[0]
+    form = chain.energy(chain.prior) + matmul(sensed, sensed.T)
+    # A rare state has a huge entry, which an eigensolver would spread but a Cholesky factor keeps.
+    least = lax.stop_gradient(diagonal(form).min())
+    shift = jnp.where(least > 0, least, 1)
+    inverse = invert_gram(small_cholesky(form + shift * identity_like(form)))
+    return jnp.maximum(1 / extreme_eigenvalue(inverse, -1)[0] - shift, 0)
 
 
 def two_static_states(level: Any, tau: Any = 1.0) -> Float[Array, ""]:

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from .paths import Estimate
+from .estimates import Estimate
 
 _BATCHES = 16
 # A mean is used while it stands this far above rounding, and a logarithm while few paths do not.
-_CLEARANCE, _MOST_ROUNDED = 100, 0.02
+_CLEARANCE, _MOST_ROUNDED, _MOST_SHOWN = 100, 0.02, 0.25
 # Beyond this relative error, a mean rests on a few paths and is apt to miss rarer ones.
-_NOISIEST = 0.35
+_NOISIEST, _ABOVE_NOISE = 0.35, 3
 
 
 class Decay(eqx.Module):
@@ -22,7 +22,7 @@ class Decay(eqx.Module):
     Attributes:
         mean: Its average over the paths at each row.
         standard_error: The error of that average.
-        typical: Its geometric mean.
+        typical: Its geometric mean; NaN once a quarter of the paths have sunk into rounding.
         rate: The rate at which `mean` falls, as an `Estimate`; NaN if under two rows can be used.
         typical_rate: That of `typical`, which tends to the almost-sure rate.
         window: The first and last time of each of the two fits.
@@ -39,23 +39,30 @@ class Decay(eqx.Module):
 def summarise(
     values: Float[Array, "paths time"],
     floors: Float[Array, "paths time"],
+    noise: Float[Array, " time"] | None,
     ts: Float[Array, " time"],
     window: Float[Array, " 2"] | None,
 ) -> Decay:
-    """`floors` is the level below which each value is mostly rounding."""
+    """`floors` is the level of each value's rounding, and `noise` that of a filter that samples."""
     logs = jnp.log(jnp.maximum(values, floors / _CLEARANCE))
     mean, error = Estimate.of(values.T, jnp.ones_like(values[:, 0]))
     rounded = (values <= floors).astype(values.dtype).mean(0)
-    steady = (error <= _NOISIEST * mean) | (window is not None)
-    clear = steady & (mean > _CLEARANCE * floors.mean(0)), rounded <= _MOST_ROUNDED
+    typical = jnp.where(rounded > _MOST_SHOWN, jnp.nan, jnp.minimum(jnp.exp(logs.mean(0)), mean))
+    clear = mean > _CLEARANCE * floors.mean(0), rounded <= _MOST_ROUNDED
+    if window is None:
+        least = 0 if noise is None else _ABOVE_NOISE * noise
+        clear = (
+            clear[0] & (error <= _NOISIEST * mean) & (mean > least),
+            clear[1] & (typical > least),
+        )
     rows = [_rows_to_fit(jnp.isfinite(mean), each, ts, window) for each in clear]
     spans = [[jnp.where(r, ts, jnp.inf).min(), jnp.where(r, ts, -jnp.inf).max()] for r in rows]
     return Decay(
         mean,
         error,
-        jnp.exp(logs.mean(0)),
-        _jackknife(lambda curve: _fall(jnp.log(curve), ts, rows[0]), values, rows[0]),
-        _jackknife(lambda curve: _fall(curve, ts, rows[1]), logs, rows[1]),
+        typical,
+        _fitted_rate(jnp.log, values, ts, rows[0]),
+        _fitted_rate(lambda curve: curve, logs, ts, rows[1]),
         jnp.array(spans),
     )
 
@@ -73,6 +80,19 @@ def _rows_to_fit(
     return usable & (places > jnp.minimum(places[-1] // 2, places[-1] - 2))
 
 
+def _fitted_rate(to_logs: Any, values: Array, ts: Array, rows: Array) -> Estimate:
+    """Its error covers the sampling, and any bend between the halves beyond that."""
+    places = jnp.cumsum(rows.astype(jnp.int32))
+    halves = rows & (2 * places <= places[-1] + 2), rows & (2 * places >= places[-1])
+
+    def falls(curve: Array) -> Array:
+        whole, early, late = (_fall(to_logs(curve), ts, each) for each in (rows, *halves))
+        return jnp.stack([whole, (early - late) / 2])
+
+    (rate, bend), (error, noise) = _jackknife(falls, values, rows)
+    return Estimate(rate, jnp.sqrt(error**2 + jnp.maximum(bend**2 - 4 * noise**2, 0)))
+
+
 def _fall(logs: Array, ts: Array, rows: Array) -> Array:
     weights = rows.astype(ts.dtype)
     centred = weights * (ts - jnp.sum(weights * ts) / weights.sum())
@@ -86,4 +106,4 @@ def _jackknife(statistic: Any, values: Float[Array, "paths time"], rows: Array) 
     others = jnp.arange(len(values))[None] % count != jnp.arange(count)[:, None]
     weights = others.astype(values.dtype)
     partial = jax.vmap(statistic)(jnp.matmul(weights / weights.sum(1, keepdims=True), values))
-    return Estimate(statistic(values.mean(0)), jnp.sqrt((count - 1) * partial.var()))
+    return Estimate(statistic(values.mean(0)), jnp.sqrt((count - 1) * partial.var(0)))

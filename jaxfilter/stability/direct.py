@@ -14,10 +14,14 @@ from ..numerics.linalg import leading_sum, matvec, safe_sqrt
 from ..numerics.random import Stream, split, stream
 from ..numerics.status import first_failure, outcome
 from ..numerics.trees import as_count, as_float, compiled
+from .arguments import check
 from .backward import deviations
-from .chain import Chain, check, constant_status, ratio, read_chain
+from .chain import Chain, constant_status, read_chain
 from .networks import Network, train
 from .paths import Paths, Stepper, Steps, as_paths, per_probability
+from .quotients import (
+    ratio,
+)
 from .sampler import Sample, Sampler
 from .steps import run_status, steps_for
 

@@ -17,12 +17,9 @@ from ..numerics.linalg import matvec
 from ..numerics.loops import repeat
 from ..numerics.status import Status, first_failure, flag, poison
 from ..numerics.trees import as_float, as_function, compiled
-from .chain import (
-    Chain,
-    check,
-    horizon_status,
-    read_chain,
-    valid_chain,
+from .arguments import check, horizon_status
+from .chain import Chain, read_chain, valid_chain
+from .quotients import (
     variance,
 )
 

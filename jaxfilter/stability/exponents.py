@@ -17,15 +17,17 @@ from ..inference.propagation import without_observation
 from ..models import Model, Row
 from ..models.continuous import AbstractContinuousDynamics, Span
 from ..models.faults import faulty_entry
-from ..numerics.derivatives import refuse_derivative
+from ..numerics.derivatives import depends_on, refuse_derivative
 from ..numerics.linalg import diagonal, triangularise
 from ..numerics.loops import branch, checkpointed_scan
 from ..numerics.random import Stream, row_keys, split, stream
-from ..numerics.status import Status, flag, outcome, raise_if_failed
+from ..numerics.status import Status, first_failure, flag, outcome, raise_if_failed
 from ..numerics.trees import all_finite, as_count, compiled, is_float, is_traced
-from .chain import ratio
-from .paths import Estimate
-from .twins import Running, on_each_series, read_design, sized
+from .estimates import Estimate
+from .quotients import (
+    ratio,
+)
+from .twins import Running, draws_numbers, on_each_series, read_design, sized
 
 _SETTLING, _BATCHES = 0.1, 16
 
@@ -160,8 +162,8 @@ def almost_sure_rate(
 ) -> Exponents:
     """The rate at which a filter forgets a small change of its prior, on almost every path.
 
-    A tangent is pushed through the filter's own steps and rescaled after each, so no rounding floor
-    limits the horizon. The first tenth of the rows is left out. For a chain this is the rate of
+    A tangent is pushed through the filter's own steps and rescaled after each, so rounding does not
+    limit the horizon. The first tenth of the rows is left out. For a chain this is the rate of
     total variation (Atar and Zeitouni 1997). With several closed classes it depends on the class
     that the state is in: see `samples`.
 
@@ -173,6 +175,8 @@ def almost_sure_rate(
         0.693
     """
     model, data = read_design(model, "almost_sure_rate", length, ts, t0, inputs)
+    if model.is_diffuse:
+        raise TypeError("`almost_sure_rate` simulates from the prior, so give it a finite `cov`.")
     method, count = sized(method, model, model, data, key), as_count(paths, "paths", minimum=2)
     found, row = _almost_sure(method, model, data, key, count)
     if throw:
@@ -199,13 +203,15 @@ def _almost_sure(
     def start(series: Data, key: PRNGKeyArray) -> tuple[Running, Any, Any]:
         running, zero = Running.on(method, model, series), jnp.zeros((), series.ys.dtype)
 
+        if draws_numbers(running):
+            raise TypeError(
+                f"`almost_sure_rate` takes no filter that draws random numbers, as "
+                f"{type(method).__name__} does here. Use `forgetting`."
+            )
+
         def init(size: Array) -> Any:
             prior = _nudged(running.model.prior, size, key)
-            try:
-                return running.method.init(eqx.tree_at(lambda m: m.prior, running.model, prior))
-            except TypeError as error:
-                error.add_note("`almost_sure_rate` takes no method that samples: use `forgetting`.")
-                raise
+            return running.method.init(eqx.tree_at(lambda m: m.prior, running.model, prior))
 
         return running, *eqx.filter_jvp(init, (zero,), (zero + 1,))
 
@@ -220,11 +226,19 @@ def _almost_sure(
                 return moving, (rest, status)
 
             moving, tangent, (rest, status) = jax.jvp(advance, state[:1], state[1:2], has_aux=True)
-            size = jnp.sqrt(sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(tangent)))
+            size = jnp.stack(
+                [jnp.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(tangent)]
+            ).max()
             tangent = jax.tree.map(lambda leaf: ratio(leaf, size), tangent)
-            return (moving, tangent, rest), (jnp.log(size), status)
+            return (moving, tangent, rest), (
+                jnp.log(size),
+                first_failure(status, flag(size == 0, Status.UNDERFLOW)),
+            )
 
-        rows, tangent = build_rows(model, series)[1], _dense_like(moving, tangent)
+        rows, tangent = (
+            build_rows(model, series)[1],
+            _seen_in_belief(running.method, moving, rest, tangent),
+        )
         logs, symptoms = checkpointed_scan(step, (moving, tangent, rest), rows)[1]
         return -_settled(logs).sum() / _settled(rows.dt).sum(), symptoms
 
@@ -236,13 +250,20 @@ def _almost_sure(
     return outcome(Exponents, figures, status), row
 
 
-def _dense_like(values: Any, tangents: Any) -> Any:
-    """Tangents with zeros where autodiff has left None."""
+def _seen_in_belief(method: AbstractFilter, moving: Any, rest: Any, tangents: Any) -> Any:
+    """The tangents, with zeros for what a carry only keeps aside and would never forget."""
+    leaves, structure = jax.tree.flatten(moving)
 
-    def fill(value: Any, tangent: Any) -> Any:
-        return value if value is None else jnp.zeros_like(value) if tangent is None else tangent
+    def seen(index: int, tangent: Array | None) -> Array:
+        def belief(leaf: Array) -> Any:
+            changed = structure.unflatten([*leaves[:index], leaf, *leaves[index + 1 :]])
+            return eqx.filter(method.belief(eqx.combine(changed, rest)), eqx.is_array)
 
-    return jax.tree.map(fill, values, tangents, is_leaf=lambda leaf: leaf is None)
+        if tangent is None or not depends_on(belief, leaves[index]):
+            return jnp.zeros_like(leaves[index])
+        return tangent
+
+    return structure.unflatten(map(seen, range(len(leaves)), structure.flatten_up_to(tangents)))
 
 
 def _nudged(prior: Any, size: Array, key: PRNGKeyArray) -> Any:

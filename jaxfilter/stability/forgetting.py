@@ -18,11 +18,11 @@ from ..numerics.angles import embed
 from ..numerics.linalg import epsilon, safe_sqrt, short_sum
 from ..numerics.loops import checkpointed_scan
 from ..numerics.random import row_keys, split
-from ..numerics.status import poison, raise_if_failed
-from ..numerics.trees import as_count, as_float, as_function, compiled
-from .backward import as_prior
+from ..numerics.status import first_failure, poison, raise_if_failed
+from ..numerics.trees import as_count, as_float, as_function, compiled, known_integer
+from .arguments import as_prior
 from .curves import Decay, summarise
-from .twins import Running, on_each_series, read_design, sized
+from .twins import Running, draws_numbers, on_each_series, read_design, sized
 
 # A difference is mostly rounding below this many units in the last place.
 _ROUNDING = 100
@@ -95,10 +95,6 @@ def forgetting(
     true_prior = as_prior(true_prior, model)
     model, data = read_design(model, "forgetting", length, ts, t0, inputs)
     truth = Model(true_prior, model.dynamics, model.observation)
-    if truth.size != model.size:
-        raise ValueError(
-            f"`true_prior` has {truth.size} components, but the model has {model.size}."
-        )
     if window is not None and (window := as_float(window, "window")).shape != (2,):
         raise ValueError(f"`window` must be a first and a last time; got shape {window.shape}.")
     methods = tuple(sized(method, each, truth, data, key) for each in (truth, model))
@@ -107,6 +103,10 @@ def forgetting(
     found = _forgetting(methods, (truth, model), data, key, count, f, window)
     if throw:
         raise_if_failed(found.status, found.failed_at, lambda s: faulty_entry(model, s, true_prior))
+    if window is not None and known_integer(
+        (window[0] >= found.ts[-1]) | (window[1] <= found.ts[0])
+    ):
+        raise ValueError(f"`window` lies outside the times, {found.ts[0]:g} to {found.ts[-1]:g}.")
     return found
 
 
@@ -127,22 +127,30 @@ def _forgetting(
         return pair, [each.method.init(each.model, key) for each in pair]
 
     def run(series: Data, key: PRNGKeyArray) -> tuple[Any, Array]:
-        init_key, key = split(key)
-        pair, carries = start(series, init_key)
+        init_key, step_key, other_key = split(key, 3)
+        filters, carries = start(series, init_key)
+        keys = [row_keys(step_key, 0, length)] * 2
+        if draws_numbers(filters[0]):
+            # The true filter runs again on other numbers, to show the level of its own noise.
+            filters.append(filters[0])
+            carries.append(filters[0].method.init(filters[0].model, split(other_key)[0]))
+            keys.append(row_keys(split(other_key)[1], 0, length))
 
-        def step(carries: Any, inputs: tuple[Row, PRNGKeyArray]) -> tuple[Any, Any]:
-            stepped = [each.step(c, *inputs) for each, c in zip(pair, carries, strict=True)]
-            carries, (first, second) = map(list, zip(*stepped, strict=True))
-            p, q = (each.method.belief(c) for each, c in zip(pair, carries, strict=True))
-            return carries, (_distances(p, q, model, f), jnp.where(first != 0, first, second))
+        def step(carries: Any, inputs: tuple[Row, Any]) -> tuple[Any, Any]:
+            row, keys = inputs
+            stepped = (
+                each.step(c, row, k) for each, c, k in zip(filters, carries, keys, strict=True)
+            )
+            carries, statuses = map(list, zip(*stepped, strict=True))
+            p, *others = (each.method.belief(c) for each, c in zip(filters, carries, strict=True))
+            return carries, ([_distances(p, q, model, f) for q in others], first_failure(*statuses))
 
-        rows = build_rows(model, series)[1]
-        return checkpointed_scan(step, carries, (rows, row_keys(key, 0, length)))[1]
+        return checkpointed_scan(step, carries, (build_rows(model, series)[1], keys))[1]
 
     def state(series: Data) -> Any:
         return start(series, jax.random.key(0))[1]
 
-    found, status, failed_at = on_each_series(run, model, truth, data, key, count, state)
+    (found, *noises), status, failed_at = on_each_series(run, model, truth, data, key, count, state)
     rows = build_rows(model, data)[1]
     failed = (status != 0) & (jnp.arange(length, dtype=jnp.int32) >= failed_at)
     # Gaps keep their digits where the times themselves, such as dates, do not.
@@ -150,7 +158,8 @@ def _forgetting(
     window = None if window is None else window.astype(ts.dtype) - ts[0]
     curves = {}
     for name, (values, floors) in found.items():
-        curve = summarise(poison(values.T, failed).T, floors, elapsed, window)
+        noise = noises[0][name][0].mean(0) if noises else None
+        curve = summarise(poison(values.T, failed).T, floors, noise, elapsed, window)
         curves[name] = eqx.tree_at(lambda c: c.window, curve, curve.window + ts[0])
     return Forgetting(ts, curves, status, failed_at)
 
@@ -177,12 +186,19 @@ def _distances(p: Any, q: Any, model: Model, f: Any) -> dict[str, tuple[Array, A
         found["kl"] = metrics.kl_divergence(p, q), floor
     elif _has_density(p) and p.weights.shape == q.weights.shape:
         # Laws on different nodes cannot be compared weight by weight.
-        weights = poison(p.weights, _nodes_differ(p, q)), q.weights
+        weights = _representable(poison(p.weights, _nodes_differ(p, q)), q.weights)
         found["chi2"] = metrics.chi_squared(*weights), rounding**2
         found["kl"] = metrics.kl_divergence(*weights), rounding**2
         found["tv"] = metrics.total_variation(*weights), rounding
         found["hilbert"] = metrics.hilbert_distance(*weights), rounding
     return found
+
+
+def _representable(p: Array, q: Array) -> tuple[Array, Array]:
+    """Without the points where one law has underflowed and the other is about to."""
+    limits = jnp.finfo(p.dtype)
+    lost = (jnp.minimum(p, q) == 0) & (jnp.maximum(p, q) < limits.tiny / limits.eps**2)
+    return jnp.where(lost, 0, p), jnp.where(lost, 0, q)
 
 
 def _means(belief: Any, model: Model) -> Float[Array, " e"]:

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -18,13 +18,23 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ..models import Model
-from ..numerics.lapack import invert
-from ..numerics.linalg import clipped_root, epsilon, identity_like, matmul, sandwich, whitening
+from ..numerics.linalg import (
+    clipped_root,
+    epsilon,
+    identity_like,
+    inverse_root,
+    matmul,
+    sandwich,
+    whitening,
+)
 from ..numerics.riccati import riccati_flow
 from ..numerics.status import Status, first_failure, flag, outcome, raise_if_failed
-from ..numerics.trees import as_count, as_float, compiled, is_traced, known_integer
-from .chain import extreme_eigenvalue, horizon_status
+from ..numerics.trees import as_count, as_float, compiled, is_traced
+from .arguments import horizon_status
 from .linear import Linear, read_linear
+from .quotients import (
+    extreme_eigenvalue,
+)
 
 _MOST_MONOMIALS, _MOST_DEGREES = 1200, 300
 
@@ -72,110 +82,130 @@ def linear_gaussian(
         1.818 at degree 2; linear 2.303
     """
     system, tau = read_linear(model, "linear_gaussian"), as_float(tau, "tau", scalar=True)
-    observed, extra, status = _shares(system, tau)
+    shares, size = _shares(system, tau), len(system.drift)
     if degree is not None:
-        degrees, searched = tuple(range(1, as_count(degree, "degree") + 1)), degree
-        if math.comb(len(extra) + degree - 1, degree) > _MOST_MONOMIALS or degree > _MOST_DEGREES:
+        degree = as_count(degree, "degree")
+        if not _affordable(size, degree):
             raise ValueError(
                 f"`degree` may be up to {_MOST_DEGREES} and have up to {_MOST_MONOMIALS:,} "
-                f"monomials; got {degree} in {len(extra)} components."
+                f"monomials; got {degree} in {size} components."
             )
-    elif len(extra) == 1:
-        degrees, searched = (), None
+        best = _best_among(shares, tuple(range(1, degree + 1)))
+    elif size == 1:
+        best = None
+    elif is_traced(known := lax.stop_gradient(shares)):
+        raise ValueError(
+            "The model is traced, so the degree cannot be searched for. Call "
+            "closed_forms.linear_gaussian(model, tau, degree=...)."
+        )
     else:
-        known = lax.stop_gradient((observed, extra))
-        if is_traced(known):
-            raise ValueError("The model is traced, so `linear_gaussian` needs `degree`.")
-        degrees, searched = (1,) if known_integer(status) else (_best_degree(*known),), None
-    found = _constant(observed, extra, tau, status, degrees, searched)
+        best = _search(known)
+        best = _best_among(shares, (int(best[1]),)) if is_traced(shares) else best
+    found = _constant(shares, tau, best, degree)
     if throw:
         raise_if_failed(found.status)
     return found
 
 
+class _Shares(NamedTuple):
+    """Where the prior is standard: B₂, B₁ - B₂, and for its own digits I - B₂.
+
+    `tied` says that the last state fixes some direction of the first, which makes c zero.
+    """
+
+    observed: Float[Array, "d d"]
+    extra: Float[Array, "d d"]
+    left: Float[Array, "d d"]
+    tied: Array
+    status: Int[Array, ""]
+
+
 @compiled
-def _shares(system: Linear, tau: Array) -> tuple[Array, Array, Array]:
-    """B₂ and B₁ - B₂, where the prior is standard, and a status."""
+def _shares(system: Linear, tau: Array) -> _Shares:
     drift, intensity, sensor, root, status = system
     flow = riccati_flow(drift.T, matmul(sensor.T, sensor), intensity, tau.astype(drift.dtype))
     information = sandwich(root.T, flow.reach)
-    left = invert(identity_like(information) + information)
-    carried = matmul(flow.transition.T, root)
-    final = flow.cost + sandwich(carried, left)
-    link = matmul(whitening(clipped_root(final)), matmul(carried, left))
-    lone = flag(jnp.all(root == 0), Status.POINT_MASS)
-    status = first_failure(status, horizon_status(tau), lone)
-    return matmul(left, information), matmul(link.T, link), status
+    shrink = inverse_root(identity_like(information) + information)
+    carried, left = matmul(matmul(flow.transition.T, root), shrink), matmul(shrink, shrink.T)
+    link = matmul(whitening(clipped_root(flow.cost + matmul(carried, carried.T))), carried)
+    correlations = matmul(link.T, link)
+    tied = extreme_eigenvalue(correlations, -1)[0] >= 1 - 64 * epsilon(link)
+    status = first_failure(status, horizon_status(tau), flag(jnp.all(root == 0), Status.POINT_MASS))
+    return _Shares(matmul(left, information), sandwich(shrink, correlations), left, tied, status)
 
 
-def _is_perfect(largest: Any, like: Array) -> Any:
-    """Whether some direction of the first state can be recovered, which makes c zero."""
-    return largest >= 1 - 64 * epsilon(like)
+def _affordable(size: int, degree: int) -> bool:
+    return degree <= _MOST_DEGREES and math.comb(size + degree - 1, degree) <= _MOST_MONOMIALS
 
 
-def _best_degree(observed: Array, extra: Array) -> int:
-    low, gap = np.asarray(observed, float), np.asarray(extra, float)
-    high, lower, spread = [np.linalg.eigvalsh(np.nan_to_num(b))[-1] for b in (low + gap, low, gap)]
-    if _is_perfect(high, extra):
-        return 1
-    best = (-np.inf, 1)
-    for degree, kept in enumerate(_kept_by_degree(low, gap, np), 1):
-        best = max(best, (np.linalg.eigvalsh(np.nan_to_num(kept))[-1], degree))
-        if _tail_bound(high, lower, spread, degree + 1, np) <= best[0] * (1 + 1e-9):
+def _search(shares: _Shares) -> tuple[np.ndarray, np.ndarray]:
+    """The most that any degree keeps, and that degree."""
+    observed, extra = (np.nan_to_num(np.asarray(x, float)) for x in shares[:2])
+    norms, best = np.asarray(_norms(shares), float), (-np.inf, 1)
+    for degree, kept in enumerate(_kept_by_degree(observed, extra, np), 1):
+        best = max(best, (np.linalg.eigvalsh(kept)[-1], degree))
+        if shares.tied or shares.status or not _tail_bound(norms, degree + 1, np) > best[0]:
             break
-        if math.comb(len(gap) + degree, degree + 1) > _MOST_MONOMIALS or degree >= _MOST_DEGREES:
+        if not _affordable(len(extra), degree + 1):
             raise ValueError(
                 f"Polynomials beyond degree {degree} may be forgotten more slowly, and are too "
                 f"many to try. closed_forms.linear_gaussian(model, tau, degree={degree}) brackets "
                 "the constant between its `lower_bound` and `value`."
             )
-    return best[1]
-
-
-def _scalar_peak(high: Any, low: Any, gap: Any, least: int, xp: Any) -> tuple[Any, Any]:
-    """The largest of gap · (highᵏ - lowᵏ) / (high - low) over k ≥ `least`, and its k."""
-    tiny, eps = xp.finfo(high.dtype).tiny, xp.finfo(high.dtype).eps
-    high = xp.clip(high, tiny, 1 - eps)
-    shortfall = xp.clip(1 - low / high, eps, 1 - eps)
-    fall, faster = -xp.log(high), -xp.log1p(-shortfall)
-    below = xp.maximum(xp.floor(xp.log1p(faster / fall) / faster), least)
-    degrees = xp.stack([below, below + 1])
-    values = gap * xp.exp(-fall * (degrees - 1)) * -xp.expm1(-faster * degrees) / shortfall
-    return values.max(), degrees[xp.argmax(values)]
-
-
-def _tail_bound(high: Any, low: Any, gap: Any, least: int, xp: Any) -> Any:
-    """What degrees from `least` on can keep, given the norms of B₁, B₂ and their difference."""
-    return xp.minimum(high**least, _scalar_peak(high, low, gap, least, xp)[0])
+    return np.asarray(best[0], shares.extra.dtype), np.asarray(best[1], np.int32)
 
 
 @compiled
-def _constant(
-    observed: Array,
-    extra: Array,
-    tau: Array,
-    status: Array,
-    degrees: tuple[int, ...],
-    searched: int | None,
-) -> GaussianConstant:
-    tau = tau.astype(extra.dtype)
-    high, low, gap = (extreme_eigenvalue(b, -1)[0] for b in (observed + extra, observed, extra))
-    if degrees:
-        powers = itertools.islice(enumerate(_kept_by_degree(observed, extra, jnp), 1), max(degrees))
-        values = jnp.stack([extreme_eigenvalue(m, -1)[0] for k, m in powers if k in degrees])
-        kept, degree = values.max(), jnp.asarray(degrees)[values.argmax()]
-    else:
-        kept, degree = _scalar_peak(high, low, gap, 1, jnp)
-    most = kept
-    if searched is not None:
-        most = jnp.maximum(kept, _tail_bound(high, low, gap, searched + 1, jnp))
-    most = jnp.where(_is_perfect(high, extra), 1, most)
-    rates = jnp.log(1 / jnp.stack([most if searched is None else kept, gap, most])) / tau
+def _best_among(shares: _Shares, degrees: tuple[int, ...]) -> tuple[Array, Array]:
+    powers = itertools.islice(_kept_by_degree(shares.observed, shares.extra, jnp), max(degrees))
+    values = [extreme_eigenvalue(m, -1)[0] for k, m in enumerate(powers, 1) if k in degrees]
+    return jnp.stack(values).max(), jnp.asarray(degrees)[jnp.stack(values).argmax()]
+
+
+@compiled
+def _norms(shares: _Shares) -> Float[Array, " 3"]:
+    """-log ‖B₁‖, -log ‖B₂‖ and ‖B₁ - B₂‖."""
+
+    def fall(share: Array, rest: Array) -> Array:
+        norm, gap = extreme_eigenvalue(share, -1)[0], extreme_eigenvalue(rest, 0)[0]
+        tiny, small = jnp.finfo(norm.dtype).tiny ** 0.5, norm < 0.5
+        gap = jnp.maximum(jnp.where(small, 0.5, gap), tiny)
+        return jnp.where(small, -jnp.log(jnp.maximum(norm, tiny)), -jnp.log1p(-gap))
+
+    observed, extra, left = shares[:3]
+    falls = fall(observed + extra, left - extra), fall(observed, left)
+    return jnp.stack([*falls, extreme_eigenvalue(extra, -1)[0]])
+
+
+def _scalar_peak(norms: Any, least: int, xp: Any) -> tuple[Any, Any]:
+    """The largest of ‖B₁ - B₂‖ (‖B₁‖ᵏ - ‖B₂‖ᵏ) / (‖B₁‖ - ‖B₂‖) over k ≥ `least`, and its k."""
+    fall, faster = norms[0], xp.maximum(norms[1] - norms[0], xp.finfo(norms.dtype).eps * norms[0])
+    below = xp.maximum(xp.floor(xp.log1p(faster / fall) / faster), least)
+    degrees = xp.stack([below, below + 1])
+    values = xp.exp(-fall * (degrees - 1)) * xp.expm1(-faster * degrees) / xp.expm1(-faster)
+    return norms[2] * values.max(), degrees[xp.argmax(values)]
+
+
+def _tail_bound(norms: Any, least: int, xp: Any) -> Any:
+    """What the degrees from `least` on can keep."""
+    return xp.minimum(xp.exp(-least * norms[0]), _scalar_peak(norms, least, xp)[0])
+
+
+@compiled
+def _constant(shares: _Shares, tau: Array, best: Any, highest: int | None) -> GaussianConstant:
+    norms = _norms(shares)
+    kept, degree = best or _scalar_peak(norms, 1, jnp)
+    most = kept if highest is None else jnp.maximum(kept, _tail_bound(norms, highest + 1, jnp))
+    most = jnp.where(shares.tied, 1, most)
+    kept = jnp.stack([most if highest is None else kept, norms[2], most])
+    rates = jnp.maximum(jnp.log(1 / kept), 0) / tau.astype(kept.dtype)
     status = first_failure(
-        status, flag(gap <= 0, Status.UNDERFLOW), flag(jnp.isnan(rates).any(), Status.NOT_FINITE)
+        shares.status,
+        flag(norms[2] <= 0, Status.UNDERFLOW),
+        flag(jnp.isnan(rates).any(), Status.NOT_FINITE),
     )
     degree = jnp.minimum(degree, 2**30).astype(jnp.int32)
-    return outcome(GaussianConstant, jnp.maximum(rates, 0), status, degree=degree)
+    return outcome(GaussianConstant, rates, status, degree=degree)
 
 
 def _kept_by_degree(observed: Any, extra: Any, xp: Any) -> Iterator[Any]:

@@ -17,19 +17,21 @@ from ..numerics.loops import running_sum
 from ..numerics.lyapunov import solve_lyapunov
 from ..numerics.status import Status, flag, poison, raise_if_failed
 from ..numerics.trees import all_finite, cast, compiled, describe, float_type
-from .chain import Chain, unit_row, valid_chain
+from .arguments import unit_row
+from .chain import Chain, valid_chain
 
 # A density is cut off this far below its peak, in its logarithm.
 _DEPTH = 36.0
 _NODES, _SEARCH_NODES, _DOUBLINGS, _ZOOMS = 4001, 513, 60, 4
-_FEWEST_CELLS_IN_A_PEAK = 20
+_FEWEST_CELLS_IN_A_PEAK, _LOOKAHEAD = 20, 16
 
 
 def invariant_law(model: Any) -> Categorical | Gaussian | GridDensity:
     """The law that the state tends to, from a `Model` or a pair `(prior, dynamics)`.
 
     It takes a `JumpProcess`, a stable `LinearSDE`, or an `SDE` on the line. For the last, the grid
-    grows from the prior's mean until the density has fallen by e⁻³⁶ on both sides.
+    grows from the prior's mean until the density has fallen by e⁻³⁶ on both sides, with
+    no other well within 16 widths of it.
 
     Example:
         >>> law = jf.stability.invariant_law((jf.Gaussian(0.0, 1.0), jf.LinearSDE(-2.0, 2.0)))
@@ -86,8 +88,12 @@ def _on_the_line(model: Model, dynamics: AbstractDiffusion, row: Row) -> tuple[G
     logs_on = partial(_log_density, lax.stop_gradient(dynamics), row)
 
     def open_ends(bounds: Array) -> Array:
+        """Whether the density matters at each end, or in another well far beyond it."""
         logs = logs_on(jnp.linspace(bounds[0], bounds[1], _SEARCH_NODES))
-        return logs[jnp.array([0, -1])] > logs.max() - _DEPTH
+        far = bounds + _LOOKAHEAD * (bounds - bounds[::-1])
+        beyond = jax.vmap(logs_on)(jnp.linspace(bounds, far, _NODES, axis=1))
+        rises = jnp.nan_to_num(beyond - beyond[:, :1], posinf=0).max(1)
+        return logs[jnp.array([0, -1])] + rises > logs.max() - _DEPTH
 
     def widen(state: tuple[Array, Array]) -> tuple[Array, Array]:
         bounds, count = state

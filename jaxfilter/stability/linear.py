@@ -12,7 +12,7 @@ from ..models.observations import is_linear, linear_part
 from ..numerics.linalg import matmul
 from ..numerics.status import Status, first_failure, flag
 from ..numerics.trees import all_finite, cast, compiled, float_type
-from .chain import unit_row
+from .arguments import unit_row
 
 
 class Linear(NamedTuple):
@@ -25,44 +25,46 @@ class Linear(NamedTuple):
     status: Int[Array, ""]
 
 
-def read_linear(model: Any, user: str) -> Linear:
+def read_linear(model: Any, user: str, sensor: bool = True, prior: bool = True) -> Linear:
+    """Without `sensor` or `prior`, any will do, and its matrix is zero."""
     fits = (
         isinstance(model, Model)
-        and isinstance(model.prior, Gaussian)
-        and not model.is_diffuse
         and isinstance(model.dynamics, LinearSDE)
-        and isinstance(model.observation, Increments)
-        and is_linear(model.observation)
+        and (not prior or (isinstance(model.prior, Gaussian) and not model.is_diffuse))
+        and (not sensor or (model.observation.accrues and is_linear(model.observation)))
     )
     if not fits:
         raise TypeError(
-            f"`{user}` needs a finite Gaussian prior, a LinearSDE and "
+            f"`{user}` needs {'a finite Gaussian prior, ' * prior}a LinearSDE and "
             "Increments(LinearObservation(...)). `forgetting` serves any model."
         )
-    return _read_linear(model, user)
+    return _read_linear(model, user, sensor, prior)
 
 
 @compiled
-def _read_linear(model: Model, user: str) -> Linear:
-    model = cast(model, float_type(model))
+def _read_linear(model: Model, user: str, senses: bool, has_prior: bool) -> Linear:
+    dtype, size = float_type(model), model.size
+    model, zeros = cast(model, dtype), jnp.zeros((size, size), dtype)
     prior, dynamics, observation = model.prior, model.dynamics, model.observation
-    assert isinstance(prior, Gaussian)
     assert isinstance(dynamics, LinearSDE)
-    assert isinstance(observation, Increments)
+
+    def whitened_sensor(row: Row) -> Array:
+        assert isinstance(observation, Increments)
+        sensor = densify(linear_part(observation, row, size), size)
+        whitener = observation.noise_at(row, len(sensor)).whitener(jnp.ones(len(sensor), bool))
+        return matmul(densify(whitener.matrix, len(sensor)), sensor)
 
     def read(row: Row) -> tuple[Array, Array, Array]:
-        sensor = densify(linear_part(observation, row, model.size), model.size)
-        whitener = observation.noise_at(row, len(sensor)).whitener(jnp.ones(len(sensor), bool))
-        return (
-            dynamics.matrix_at(row, model.size),
-            dynamics.intensity_at(prior.mean, row.t_prev, row),
-            matmul(densify(whitener.matrix, len(sensor)), sensor),
-        )
+        intensity = dynamics.intensity_at(zeros[0], row.t_prev, row)
+        return dynamics.matrix_at(row, size), intensity, whitened_sensor(row) if senses else zeros
 
-    drift, intensity, sensor = read(unit_row(read, prior.mean.dtype, user))
+    drift, intensity, sensor = read(unit_row(read, dtype, user))
     status = first_failure(
         model.status(),
         flag(~all_finite((drift, intensity)), Status.NOT_FINITE),
         flag(~all_finite(sensor), Status.SINGULAR_OBSERVATION),
     )
-    return Linear(drift, intensity, sensor, densify(prior.covariance.root(), model.size), status)
+    root = zeros
+    if has_prior and isinstance(prior, Gaussian):
+        root = densify(prior.covariance.root(), size)
+    return Linear(drift, intensity, sensor, root, status)

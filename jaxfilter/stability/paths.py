@@ -19,7 +19,7 @@ from ..numerics.linalg import leading_sum, matmul
 from ..numerics.loops import checkpointed_scan, repeat
 from ..numerics.random import normal
 from ..numerics.trees import as_count
-from .chain import Chain, ratio
+from .chain import Chain
 
 Steps = int | Int[Array, ""]
 
@@ -88,6 +88,15 @@ class Stepper(eqx.Module):
     def _block_size(self) -> int:
         return max(size for size in range(1, _BLOCK + 1) if self.fixed_steps % size == 0)
 
+    @property
+    def _steps(self) -> Steps:
+        return self.fixed_steps if self.traced_steps is None else self.traced_steps
+
+    def left(self, number: Array) -> Float[Array, "k m"]:
+        """h times the root of the time from the start of a block to the horizon."""
+        steps = self._steps - self._block_size * number
+        return self.signals * jnp.sqrt(steps.astype(self.signals.dtype))
+
     def follow(self, paths: Paths, key: PRNGKeyArray) -> Paths:
         """The paths one horizon later."""
         return self.each_block(lambda number, p: self.block(number, p, key), self.begin(paths))
@@ -107,11 +116,10 @@ class Stepper(eqx.Module):
     def block(self, number: Array, paths: Paths, key: PRNGKeyArray, groups: int = 1) -> Paths:
         """The halves of each of `groups` equal runs of paths get opposite noise."""
         size, whole = self._block_size, matmul(self.half, self.half)
-        last = (self.fixed_steps if self.traced_steps is None else self.traced_steps) - 1
 
         def step(masses: Array, inputs: tuple[Array, Array]) -> tuple[Array, None]:
             weighed = masses * _likelihoods(self.signals, masses[:, 0], inputs[1])[:, None]
-            return _moved(weighed, jnp.where(inputs[0] == last, self.half, whole)), None
+            return _moved(weighed, jnp.where(inputs[0] == self._steps - 1, self.half, whole)), None
 
         # Single-precision draws are five times faster, and far finer than the steps' error.
         shape = size, self.signals.shape[1], groups, paths.probs.shape[-1] // (2 * groups)
@@ -146,8 +154,10 @@ def _guide(prior: Float[Array, " k"]) -> Float[Array, " k"]:
 
 
 def per_probability(above: Array, probs: Array) -> Array:
-    """`ratio`, leaving out states so unlikely that the square of their probability underflows."""
-    return ratio(above, jnp.where(probs > 2 * jnp.finfo(probs.dtype).tiny ** 0.5, probs, 0))
+    """`ratio`, with a derivative that does not square a tiny probability."""
+    usable = probs > jnp.finfo(probs.dtype).tiny * 8
+    inverse = lax.stop_gradient(jnp.where(usable, 1 / probs, 0))
+    return above * inverse / jnp.where(usable, probs * inverse, 1)
 
 
 def as_paths(value: Any, name: str = "paths") -> int:
@@ -161,21 +171,3 @@ def pair_sums(values: Float[Array, "*batch n"]) -> Float[Array, "*batch half"]:
     """Antithetic pairs, unlike their members, are independent."""
     first, second = jnp.split(values, 2, axis=-1)
     return first + second
-
-
-class Estimate(NamedTuple):
-    """A Monte Carlo `value`, with its `standard_error`."""
-
-    value: Float[Array, "..."]
-    standard_error: Float[Array, "..."]
-
-    @classmethod
-    def of(cls, sums: Float[Array, "*batch n"], weights: Float[Array, " n"]) -> "Estimate":
-        """The ratio of the totals of independent weighted `sums`, and of their `weights`."""
-        weights, count = jnp.broadcast_to(weights, sums.shape), len(weights)
-        value = sums.sum(-1) / weights.sum(-1)
-        residuals = lax.stop_gradient((sums - value[..., None] * weights) / weights.mean())
-        # Squares of what a filter has all but forgotten would underflow.
-        size = jnp.abs(residuals).max(-1, keepdims=True)
-        squares = jnp.sum((residuals / jnp.where(size > 0, size, 1)) ** 2, -1)
-        return cls(value, size[..., 0] * jnp.sqrt(squares / (count * (count - 1))))

@@ -14,17 +14,15 @@ from ..inference import filter
 from ..models import LinearSDE, Model
 from ..numerics.linalg import epsilon
 from ..numerics.random import Stream, stream
-from ..numerics.status import Status, first_failure, flag, outcome
+from ..numerics.status import first_failure, outcome
 from ..numerics.trees import as_float, compiled
-from .chain import (
-    Chain,
-    check,
-    constant_status,
-    ratio,
-    read_chain,
-)
+from .arguments import check, underflow
+from .chain import Chain, constant_status, read_chain
 from .gaussian import GaussianConstant, linear_gaussian
 from .paths import Stepper, Steps, as_paths
+from .quotients import (
+    ratio,
+)
 from .sampler import Sampler
 from .steps import run_status, steps_for
 
@@ -102,9 +100,12 @@ def constant_in(chain: Chain, tau: Array, key: Any, count: int, steps: Steps) ->
     status = first_failure(
         constant_status(chain, tau),
         run_status(chain, tau, steps, kept),
-        flag(kept < jnp.finfo(tau.dtype).tiny / epsilon(tau), Status.UNDERFLOW),
+        underflow(kept),
     )
-    error, spectrum = found.standard_error / (kept * fixed), jnp.log(1 / resolved) / fixed
+    # Over a very short horizon, the rounding of each step outweighs the sampling.
+    rounding = jnp.asarray(steps).astype(tau.dtype) * epsilon(tau)
+    error = jnp.hypot(found.standard_error / kept, rounding) / fixed
+    spectrum = jnp.log(1 / resolved) / fixed
     figures = (0 - log_share) / tau, error, spectrum, found.extremal, found.spread
     return outcome(FilterConstant, figures, status, steps=jnp.asarray(steps, jnp.int32))
 

@@ -25,9 +25,14 @@ from ..numerics.products import dot
 from ..numerics.quadrature import gauss_hermite, positive_rule
 from ..numerics.random import require_key, split
 from ..numerics.trees import as_count, as_function
-from .chain import extreme_eigenvalue, ratio, slope_at_extremal, variance
+from .estimates import Estimate
 from .networks import Network, train
-from .paths import Estimate
+from .quotients import (
+    extreme_eigenvalue,
+    ratio,
+    slope_at_extremal,
+    variance,
+)
 
 _DEGREES = {1: 15, 2: 9, 3: 6, 4: 4, 5: 3, 6: 3}
 _GAUSS_NODES = {1: 96, 2: 48, 3: 24, 4: 12}

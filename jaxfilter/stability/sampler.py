@@ -16,11 +16,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..numerics.linalg import leading_sum, safe_sqrt
+from ..numerics.linalg import leading_sum, matmul, safe_sqrt
 from ..numerics.loops import any_in_batch, chunk_bytes
 from ..numerics.random import row_keys, split
 from ..numerics.resampling import systematic
-from .chain import (
+from .estimates import Estimate
+from .paths import Paths, Stepper, per_probability
+from .quotients import (
     as_state_function,
     complement,
     extreme_eigenvalue,
@@ -28,7 +30,6 @@ from .chain import (
     slope_at_extremal,
     variance,
 )
-from .paths import Estimate, Paths, Stepper, per_probability
 
 _FEWEST_ISLANDS, _USUAL_ISLANDS, _SMALL_ISLAND, _LARGE_ISLAND = 16, 32, 128, 1024
 # An island is resampled once its effective size falls below this share.
@@ -106,8 +107,7 @@ class Sampler(eqx.Module):
             noise_key, choice_key = split(key)
 
             def block(number: Array, state: tuple[Paths, Array, Array]) -> tuple[Any, ...]:
-                key = jax.random.fold_in(choice_key, number)
-                paths, *rest = self._selected(*state, scales, key)
+                paths, *rest = self._selected(number, state, scales, choice_key)
                 return self.stepper.block(number, paths, noise_key, self.islands), *rest
 
             zeros = jnp.zeros((2, self.islands), self.prior.dtype)
@@ -129,11 +129,12 @@ class Sampler(eqx.Module):
         return jnp.where(resamplings[None] > 0, tallies, current)
 
     def _selected(
-        self, paths: Paths, tallies: Array, resamplings: Array, scales: Array, key: PRNGKeyArray
+        self, number: Array, state: tuple[Paths, Array, Array], scales: Array, key: PRNGKeyArray
     ) -> tuple[Paths, Array, Array]:
-        worth, doubts = _outlook(lax.stop_gradient(paths), scales)
-        worth = self.by_island(worth)
-        worth = ratio(worth, worth.max(-1, keepdims=True))
+        paths, tallies, resamplings = state
+        logs, doubts = _outlook(*lax.stop_gradient((paths, scales, self.stepper.left(number))))
+        logs = self.by_island(logs)
+        worth = jnp.nan_to_num(jnp.exp(logs - logs.max(-1, keepdims=True)))
         needed = worth.sum(-1) ** 2 < _EFFECTIVE_SHARE * self.size * jnp.sum(worth**2, -1)
 
         counts = resamplings + needed.astype(resamplings.dtype)
@@ -141,7 +142,9 @@ class Sampler(eqx.Module):
         def resampled() -> tuple[Paths, Array, Array]:
             steered = jnp.repeat(counts > 0, self.size)[None] & (worth > 0).reshape(1, -1)
             probs = paths.probs.at[:, 0].set(jnp.where(steered, doubts, paths.probs[:, 0]))
-            drawn = jax.vmap(systematic)(split(key, self.islands), jnp.log(worth))
+            drawn = jax.vmap(systematic)(
+                split(jax.random.fold_in(key, number), self.islands), jnp.log(worth)
+            )
             places = self.by_island(jnp.arange(worth.size, dtype=drawn.dtype))
             places = jnp.where(needed[:, None], places[:, :1] + drawn, places).ravel()
             undoing = jnp.where(needed[:, None], ratio(worth.mean(-1, keepdims=True), worth), 1)
@@ -151,8 +154,7 @@ class Sampler(eqx.Module):
             )
             return chosen, self._tallies(paths, tallies, resamplings), counts
 
-        unchanged = paths, tallies, resamplings
-        return lax.cond(any_in_batch(counts.any()), resampled, lambda: unchanged)
+        return lax.cond(any_in_batch(counts.any()), resampled, lambda: state)
 
     def spectrum(self) -> Spectrum:
         """Of the Fisher information that the filter keeps about its prior."""
@@ -186,13 +188,23 @@ class Sampler(eqx.Module):
         return jnp.log(jnp.minimum(found.shares[0], 1)) + slope, found
 
 
-def _outlook(paths: Paths, scales: Float[Array, " directions"]) -> tuple[Array, Array]:
-    """What each path may yet add, and a guide that lies between the states that it confuses.
+def _outlook(
+    paths: Paths, scales: Float[Array, " directions"], signals: Float[Array, "k m"]
+) -> tuple[Float[Array, " n"], Float[Array, "k n"]]:
+    """What each path may yet add, and a guide that leads it toward doubt by the horizon.
 
-    The first is its information, over the affinity of that to its filter. For two states that never
-    jump, both are exact over a long horizon.
+    `signals` is h times the root of the time left. Both are exact, to leading order, for two states
+    that never jump: the best paths bring the filter's log-odds to zero along a straight line.
     """
     squares = leading_sum(jnp.moveaxis(paths.tangents * scales[None, :, None], 1, 0) ** 2)
-    information, sizes = leading_sum(ratio(squares, paths.own)), jnp.sqrt(squares)
+    parts, sizes = ratio(squares, paths.own), jnp.sqrt(squares)
+    information = leading_sum(parts)
+    # The information lies on the states that rival the filter's favourite.
+    rivals, between = ratio(parts, information[None]), ratio(sizes, leading_sum(sizes)[None])
     affinity = ratio(leading_sum(sizes), jnp.sqrt(information))
-    return ratio(paths.weights[1] * information, affinity), ratio(sizes, leading_sum(sizes)[None])
+    odds = -2 * jnp.log(jnp.where(affinity > 0, jnp.minimum(affinity, 1), 1))
+    reach = leading_sum(matmul(signals.T, rivals - paths.own) ** 2) / 2
+    covered = jnp.minimum(odds, reach)
+    haste = ratio(covered, reach)
+    worth = jnp.log(paths.weights[1]) + jnp.log(information) + covered * (2 - haste) / 4
+    return worth, between + haste[None] * (rivals - between)

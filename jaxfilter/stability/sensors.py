@@ -10,7 +10,8 @@ from jaxtyping import Array, Float
 from ..models import Model
 from ..numerics.random import as_key
 from ..numerics.trees import as_count, as_float, compiled, is_traced
-from .chain import Chain, check, read_chain
+from .arguments import check
+from .chain import Chain, read_chain
 from .networks import descend, fading_adam
 from .paths import Steps, as_paths
 from .poincare import FilterConstant, constant_in

@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, Int
 from ..numerics.loops import any_in_batch
 from ..numerics.status import Status, first_failure, flag
 from ..numerics.trees import all_finite, as_count, compiled, known_integer
-from .chain import Chain, horizon_status
+from .arguments import horizon_status
+from .chain import Chain
 from .paths import MOST_STEPS, Paths, Stepper, Steps
 
 _FEWEST_STEPS = 32

@@ -51,10 +51,7 @@ class RateBounds(NamedTuple):
 
 def rate_bounds(model: Model) -> RateBounds:
     """Bounds on how fast the filter of a `JumpProcess` forgets, from its rates alone."""
-    chain = valid_chain(model, "rate_bounds", sensor=False)
-    if len(chain.prior) < 2:
-        raise ValueError("`rate_bounds` needs a chain with two states or more.")
-    return _rate_bounds(chain)
+    return _rate_bounds(valid_chain(model, "rate_bounds", sensor=False))
 
 
 @compiled
@@ -73,9 +70,11 @@ def controllable_subspace(model: Model) -> Subspace:
 
     For a chain it is the smallest subspace that holds the constants and is closed under the rate
     matrix and under products with each component of h. For a linear Gaussian model it holds the
-    linear functions, as rows of coefficients of the components in prior standard deviations.
+    linear functions, as rows of coefficients.
     """
-    return _Structure.of(model, "controllable_subspace").subspace()
+    structure = _Structure.of(model, "controllable_subspace")
+    basis, margin = structure.subspace()
+    return Subspace(np.linalg.qr((basis * structure.units).T)[0].T, margin)
 
 
 def is_observable(model: Model) -> bool:
@@ -121,11 +120,16 @@ class _Structure(NamedTuple):
     factors: np.ndarray
     rounding: float
     chain: Chain | None
+    units: np.ndarray
 
     @classmethod
     def of(cls, model: Any, user: str, sensor: bool = True) -> "_Structure":
         linear = isinstance(model, Model) and isinstance(model.dynamics, LinearSDE)
-        system = read_linear(model, user) if linear else valid_chain(model, user, sensor)
+        system = (
+            read_linear(model, user, sensor, prior=False)
+            if linear
+            else valid_chain(model, user, sensor)
+        )
         system = lax.stop_gradient(system)
         if is_traced(system):
             raise TypeError(
@@ -138,12 +142,13 @@ class _Structure(NamedTuple):
             varies = np.ptp(levels, axis=1) > rounding * np.abs(levels).max(1)
             factors = (levels - levels.mean(1, keepdims=True))[varies]
             rates = rates - np.diag(rates.sum(1))
-            return cls(rates, np.ones((1, len(rates))), factors, rounding, system)
-        drift, _, seen, root = (np.asarray(x, float) for x in system[:4])
-        units = np.linalg.norm(root, axis=1)
-        units = np.where(units > 0, units, 1)
-        drift = drift * units / units[:, None]
-        return cls(drift.T, seen * units, np.zeros((0, len(drift))), rounding, None)
+            return cls(
+                rates, np.ones((1, len(rates))), factors, rounding, system, np.ones(len(rates))
+            )
+        drift, seen = np.asarray(system.drift, float), np.asarray(system.sensor, float)
+        units = _visibilities(drift, seen)
+        drift = drift * units[:, None] / units
+        return cls(drift.T, seen / units, np.zeros((0, len(drift))), rounding, None, units)
 
     def subspace(self) -> Subspace:
         """By repeated orthogonalisation. The rank of stacked powers would be lost to rounding."""
@@ -166,9 +171,30 @@ class _Structure(NamedTuple):
         return Subspace(basis, margin)
 
     def decays(self, rows: np.ndarray) -> bool:
-        """Whether a linear drift is stable on the invariant subspace that these rows span."""
-        rates = np.real(np.linalg.eigvals(rows @ self.generator @ rows.T))
-        return bool(np.all(rates < -self.rounding * np.linalg.norm(self.generator, 2)))
+        """Whether a linear drift is stable on the invariant subspace that these rows span.
+
+        It must stay so when each of its entries is moved by its own rounding.
+        """
+        sizes = np.abs(self.generator)
+        signs = [1, -1, *np.random.default_rng(0).choice([-1, 1], (4, *sizes.shape))]
+        drifts = np.stack([self.generator + self.rounding * sizes * sign for sign in signs])
+        rates = np.real(np.linalg.eigvals(rows @ drifts @ rows.T))
+        return bool(np.all(rates < -1e-14 * (_pace(sizes) or sizes.max())))
+
+
+def _pace(sizes: np.ndarray) -> float:
+    """A rate of the drift that does not depend on the units of the state."""
+    return float(np.abs(np.linalg.eigvals(sizes)).max())
+
+
+def _visibilities(drift: np.ndarray, sensor: np.ndarray) -> np.ndarray:
+    """How strongly each component reaches the sensors. In these units, the user's do not matter."""
+    links, seen = np.abs(drift) / (_pace(np.abs(drift)) or 1), np.abs(sensor).max(0)
+    for _ in range(len(drift)):
+        seen = np.maximum(seen, (seen[:, None] * links).max(0))
+    # A component that no sensor sees is made too faint to set the drift's scale.
+    pulls = (links / np.where(seen > 0, seen, np.inf)).max()
+    return np.where(seen > 0, seen, 1 / (pulls or 1))
 
 
 def _unit_rows(rows: np.ndarray) -> np.ndarray:

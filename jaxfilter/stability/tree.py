@@ -15,21 +15,18 @@ from ..numerics.linalg import epsilon, matmul, matvec, safe_sqrt
 from ..numerics.products import weighted_total
 from ..numerics.status import Status, first_failure, flag, poison
 from ..numerics.trees import as_count, as_float, as_function, compiled
-from .chain import (
-    Chain,
-    check,
+from .arguments import check, horizon_status
+from .chain import Chain, constant_status, read_chain
+from .dual import feedback, per_state
+from .quotients import (
     complement,
-    constant_status,
     extreme_eigenvalue,
-    horizon_status,
     ratio,
-    read_chain,
     slope_at_extremal,
     variance,
 )
-from .dual import feedback, per_state
 
-_MOST_LEAF_ENTRIES = 2**20
+_MOST_LEAF_ENTRIES, _JUMPS_PER_STEP = 2**20, 0.25
 
 
 class DualSolution(eqx.Module):
@@ -59,7 +56,8 @@ def solve_dual(model: Model, terminal: Any, tau: Any = 1.0, *, depth: int = 12) 
         terminal: F: a value for each state, a row of those for each leaf, or a function that gives
             the row from a path's `depth` increments.
         tau: The horizon.
-        depth: The number of steps. Each must be shorter than 1 / max h².
+        depth: The number of steps. Each must be shorter than 1 / max h², and than a quarter of
+            the shortest mean stay in a state.
     """
     chain, tau, depth = _read_tree(model, tau, depth, "solve_dual")
     if callable(terminal):
@@ -123,6 +121,7 @@ class _Tree(NamedTuple):
 
     def status(self, valid: Array) -> Array:
         shallow = self.length * jnp.max(self.chain.levels**2) >= 1
+        shallow |= self.length * self.chain.fastest > _JUMPS_PER_STEP
         return first_failure(valid, flag(shallow, Status.TREE_TOO_SHALLOW))
 
     def solve(self, y: Float[Array, "leaves k"]) -> tuple[Array, Array, Array]:

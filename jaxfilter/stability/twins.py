@@ -59,6 +59,16 @@ def sized(method: Any, model: Model, truth: Model, data: Data, key: Any) -> Abst
     return sized_for(method, model, data._replace(ys=draw_series(truth, data, key)[1]), None)
 
 
+def draws_numbers(running: Running) -> bool:
+    """Whether the method cannot start without a key."""
+    try:
+        eqx.filter_eval_shape(lambda: running.method.init(running.model))
+    except TypeError:
+        eqx.filter_eval_shape(lambda: running.method.init(running.model, jax.random.key(0)))
+        return True
+    return False
+
+
 def on_each_series(
     run: Callable[[Data, PRNGKeyArray], tuple[Any, Int[Array, " time"]]],
     model: Model,

@@ -11,8 +11,11 @@ from ..models.continuous import AbstractDiffusion
 from ..numerics.linalg import epsilon, safe_sqrt
 from ..numerics.loops import running_sum
 from ..numerics.products import dot
-from .chain import ratio, slope_at_extremal, variance
-from .paths import Estimate
+from .estimates import Estimate
+from .quotients import (
+    slope_at_extremal,
+    variance,
+)
 from .rayleigh import AbstractRayleigh, Dirichlet, Trial
 
 _MOST_SWEEPS = 4000
@@ -51,6 +54,8 @@ class FiniteVolume(AbstractRayleigh):
 def _slowest_mode(xs: Array, masses: Array, conductances: Array) -> tuple[Array, Array]:
     """The eigenfunction, which rises everywhere, and its differences."""
     below = running_sum(masses)[:-1] < 0.5
+    # A barrier too deep for this precision must still divide the wells.
+    faintest = jnp.finfo(xs.dtype).tiny / epsilon(xs)
 
     def standardised(rises: Array) -> tuple[Array, Array, Array]:
         rises /= rises.max()
@@ -64,7 +69,7 @@ def _slowest_mode(xs: Array, masses: Array, conductances: Array) -> tuple[Array,
         # Each flux is summed from the end on which its terms have one sign.
         from_left, from_right = -running_sum(masses * f)[:-1], running_sum((masses * f)[::-1])
         flux = jnp.where(f[:-1] < 0, from_left, from_right[::-1][1:])
-        return *standardised(ratio(flux, conductances)), quotient, count + 1
+        return *standardised(flux / jnp.maximum(conductances, faintest)), quotient, count + 1
 
     def unsettled(state: tuple[Array, ...]) -> Array:
         return (state[2] < state[3] * (1 - 4 * epsilon(xs))) & (state[4] < _MOST_SWEEPS)

@@ -76,8 +76,11 @@ def test_the_double_well(method, expected):
 
 
 def test_a_deep_barrier_follows_kramers_law():
-    found = markov_poincare_constant(jf.zoo.double_well(depth=60.0, diffusion=1.0))
-    assert_allclose(found.value, 2 * 2**0.5 * 60 / np.pi * np.exp(-30), rtol=0.02)
+    # The prior knows nothing of the other well.
+    found = markov_poincare_constant(
+        jf.zoo.double_well(80.0, 1.0, prior_mean=1.0, prior_variance=1e-3)
+    )
+    assert_allclose(found.value, 2 * 2**0.5 * 80 / np.pi * np.exp(-40), rtol=0.02)
 
 
 @pytest.mark.heavy
@@ -126,3 +129,8 @@ def test_a_process_without_an_invariant_law_is_refused():
     for dynamics in [jf.LinearSDE(0.5, 1.0), jf.zoo.benes().dynamics]:
         with pytest.raises(jf.FilterError, match="NO_INVARIANT_LAW"):
             markov_poincare_constant((jf.Gaussian(0.0, 1.0), dynamics))
+
+
+def test_a_stiff_chain_keeps_its_digits_in_float32(float32):
+    model = chain([[0, 1e9, 0], [1e9, 0, 1e-9], [0, 1e-9, 0]], [0] * 3)
+    assert_allclose(markov_poincare_constant(model).value, 3e-9, rtol=1e-5)

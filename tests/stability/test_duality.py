@@ -108,3 +108,32 @@ def test_the_variance_decay_bounds(key):
         stability.variance_decay(
             chain(chains.PAIR, [10, 0]), [0.9, 0.1], key=key, paths=64, inner=4
         )
+
+
+@pytest.mark.heavy
+def test_the_backward_map_keeps_its_digits_in_float32(key):
+    def figures(model, horizon, dtype):
+        found = stability.backward_map(
+            jax.tree.map(lambda x: x.astype(dtype), model),
+            TRUTH,
+            horizon,
+            key=key,
+            steps=256,
+            paths=256,
+        )
+        return found.chi2.value, found.variance.value
+
+    blind = chain(chains.TRIPLE, [0, 0, 0], [0.5, 0.3, 0.2])
+    rare = chain([[0, 1, 0], [1, 0, 0], [0, 0, 0]], [0, 0, 0], [0.5, 0.5, 1e-20])
+    for model, horizon in [(blind, 9.0), (rare, 1.0)]:
+        assert_allclose(
+            figures(model, horizon, np.float32), figures(model, horizon, float), rtol=1e-3
+        )
+
+
+@pytest.mark.heavy
+def test_dissipation_under_fast_jumps(key):
+    found = stability.dissipation(
+        chain([[0, 10], [10, 0]], [0, 0]), [0.9, 0.1], key=key, paths=4, inner=4
+    )
+    assert_allclose([found.dissipated.value, found.loss.value], 0.64 * np.exp(-40), rtol=1e-3)

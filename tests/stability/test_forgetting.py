@@ -93,8 +93,35 @@ def test_sampling_filters_compare_means(key, method):
     found = forgetting(method, LEVEL, jf.Gaussian(0.0, 2.0), 4, key=key, paths=8)
     assert list(found.curves) == ["mean"]
     assert_allclose(found["mean"].mean, 1.5 * 0.5 ** np.arange(4), rtol=0.1)
-    with pytest.raises(TypeError, match="forgetting"):
+    with pytest.raises(TypeError, match="Use `forgetting`"):
         almost_sure_rate(method, LEVEL, 20, key=key)
+
+
+@pytest.mark.heavy
+def test_a_fit_stays_above_a_particle_filters_noise(key):
+    found = forgetting(
+        jf.ParticleFilter(20_000), LEVEL, jf.Gaussian(0.0, 2.0), 40, key=key, paths=16
+    )
+    assert_within_error(found["mean"].rate, np.log(2))
+    assert found["mean"].window[0, 1] < 8
+
+
+@pytest.mark.heavy
+def test_what_a_carry_keeps_aside_is_not_memory(key):
+    sensor = jf.Increments(jf.LinearObservation(1.0, 1 / 3))
+    model = jf.Model(jf.Gaussian(1.0, 1.0), jf.LinearSDE(-1.0, 1.0), sensor)
+    found = almost_sure_rate(jf.ProximalGaussian(), model, times(20, 0.02), key=key, paths=2)
+    assert_allclose(found.value, 2, rtol=0.02)
+
+
+def test_forgetting_beyond_the_precision_is_a_failure(key, float32):
+    sensor = jf.NonlinearObservation(lambda x, t, u: 12.0 * x, 1.0)
+    model = jf.Model(jf.Categorical([0.5, 0.5]), jf.MarkovChain([[0.9, 0.1], [0.3, 0.7]]), sensor)
+    with pytest.raises(jf.FilterError, match="UNDERFLOW"):
+        almost_sure_rate(jf.Wonham(), model, 500, key=key)
+    with jax.enable_x64(True):
+        model = jax.tree.map(lambda x: np.asarray(x, float), model)
+        assert_allclose(almost_sure_rate(jf.Wonham(), model, 500, key=key).value, 71.7, rtol=0.01)
 
 
 @pytest.mark.heavy

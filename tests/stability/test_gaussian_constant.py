@@ -91,3 +91,9 @@ def test_gradients_and_units(size):
     assert_allclose(jax.grad(value)(1.0), (value(1 + 1e-6) - value(1 - 1e-6)) / 2e-6, rtol=1e-6)
     assert_allclose(value(1.0, 1e-8), value(1.0))
     assert_allclose(jax.jit(lambda gain: value(gain, degree=8))(1.0), value(1.0))
+
+
+def test_a_wide_prior_has_the_constant_of_the_limit(float32):
+    with jax.enable_x64(True):
+        limit = poincare_constant(linear(-1.0, 2**0.5, 1.0, 1e5)).value
+    assert_allclose(poincare_constant(linear(-1.0, 2**0.5, 1.0, 1e9)).value, limit, rtol=1e-4)

@@ -214,6 +214,17 @@ def test_refusals():
         jf.filter(jf.LatticeFilter(), jf.zoo.doubling_map(), [0.1])
     with pytest.raises(TypeError, match="ChebyshevFilter"):
         jf.filter(jf.FourierFilter(), jf.zoo.solenoid(), [[0.1, 0.1]])
+    cat = jf.zoo.cat_map()
+    for matrix, words in [
+        ([[1, 50], [0, -1]], "hyperbolic"),
+        ([[41, -31], [50, -38]], "364 or more"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=words):
+            jf.filter(
+                jf.FourierFilter(),
+                jf.Model(cat.prior, jf.TorusMap(matrix), cat.observation),
+                [[0.1, 0.1]],
+            )
     with pytest.raises(ValueError, match="integers"):
         jf.TorusMap([[1.5]])
     with pytest.raises(jf.FilterError, match="INVALID_SOLENOID"):

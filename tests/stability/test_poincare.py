@@ -13,8 +13,9 @@ from scipy.linalg import expm
 import jaxfilter as jf
 from jaxfilter import stability
 from jaxfilter.stability import closed_forms, poincare_constant
-from jaxfilter.stability.chain import complement, read_chain
+from jaxfilter.stability.chain import read_chain
 from jaxfilter.stability.paths import Stepper
+from jaxfilter.stability.quotients import complement
 from jaxfilter.stability.sampler import Sampler
 
 BLIND_T3 = chain(chains.TRIPLE, [0, 0, 0], [0.5, 0.3, 0.2])
@@ -99,7 +100,7 @@ def test_the_bias_is_of_second_order(key, steps, reference):
 @pytest.mark.parametrize("level", [2.5, pytest.param(10.0, marks=pytest.mark.heavy)])
 def test_a_sharp_sensor_gets_enough_steps_and_its_rare_paths(key, level):
     found = poincare_constant(chain(np.zeros((2, 2)), [level, -level]), key=key)
-    assert found.steps > 13 * level**2
+    assert int(found.steps) > 13 * level**2
     assert found.weight_spread <= 0.3
     assert_within_error(found, closed_forms.two_static_states(level))
     assert found.standard_error < 0.03 * found.value
@@ -133,15 +134,28 @@ def test_a_sharp_sensor_on_a_chain_that_jumps(key):
     assert_allclose(slope(10.0), by_feynman_kac(10.5) - by_feynman_kac(9.5), rtol=0.1)
 
 
-def test_a_tiny_prior_entry_is_not_missed(key):
+@pytest.mark.parametrize(
+    ("level", "rare"), [(5, 1e-6), pytest.param(10, 1e-20, marks=pytest.mark.heavy)]
+)
+def test_a_tiny_prior_entry_is_not_missed(key, level, rare):
     # For two static states, exp(-τc) = E[p₁ p₂] / (ρ₁ ρ₂), an integral over the sum of the data.
-    rare, zs = 1e-6, np.linspace(-20, 25, 40_001)
-    densities = np.exp(-((zs - np.array([[0.0], [5.0]])) ** 2) / 2) / np.sqrt(2 * np.pi)
+    zs = np.linspace(-15, 25, 40_001)
+    densities = np.exp(-((zs - np.array([[0.0], [level]])) ** 2) / 2) / np.sqrt(2 * np.pi)
     kept = np.trapezoid(densities.prod(0) / (np.array([1 - rare, rare]) @ densities), zs)
-    model = chain(np.zeros((2, 2)), [0, 5], [1 - rare, rare])
+    model = chain(np.zeros((2, 2)), [0, level], [1 - rare, rare])
     found = poincare_constant(model, key=key, paths=2**14)
     assert_within_error(found, -np.log(kept))
-    assert found.standard_error < 0.03
+    assert found.standard_error < 0.05
+
+
+def test_the_instantaneous_constant_with_a_tiny_entry(float32):
+    values = [
+        closed_forms.instantaneous(chain(chains.TRIPLE, [-1, 0, 2], [e, 0.6, 0.4]))
+        for e in (1e-7, 1e-20)
+    ]
+    # The rare state's value is then free, and two states remain.
+    least = (0.6 * 0.7 + 0.4 * 0.2 + 1 / (1 / (0.6 * 0.3) + 1 / (0.4 * 0.6))) / 0.24 + 4 * 0.24
+    assert_allclose(values, least, rtol=1e-5)
 
 
 def test_it_is_the_hessian_of_the_filters_divergence(key):

@@ -166,3 +166,27 @@ def test_birkhoffs_coefficient_is_a_sharp_bound():
     assert stability.birkhoff_contraction(np.eye(3)[::-1]) == (np.inf, 1)
     with pytest.raises(ValueError, match=r"matrix\[0, 1\] is -1"):
         stability.birkhoff_contraction([[1, -1], [1, 1]])
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("unit", [1e-8, 1.0, 1e8])
+def test_linear_structure_depends_on_neither_units_nor_prior(dtype, unit):
+    for drift, sensor, expected in [
+        ([[0, 1], [0, 0]], [[1, 1]], (2, True, False, True)),
+        ([[1, 0], [0, 2]], [[1, 1]], (2, True, False, True)),
+        ([[-1, 1], [0, -1]], [[0, 1]], (1, False, True, True)),
+        ([[-1e3, 0], [0, -1e-3]], [[1, 0]], (1, False, True, True)),
+        ([[-0.1, 0.1], [0.1, -0.1]], [[1, -1]], (1, False, False, False)),
+    ]:
+        units = np.array([1, unit])
+        model = jf.Model(
+            jf.Gaussian([0.0, 0.0], [1e-6, 1e6]),
+            jf.LinearSDE(units[:, None] * np.array(drift) / units, 1.0),
+            jf.Increments(jf.LinearObservation(sensor / units, 1.0)),
+        )
+        assert properties(jax.tree.map(lambda x: x.astype(dtype), model)) == expected
+
+
+def test_gaussians_far_apart_in_float32(float32):
+    kl = metrics.kl_divergence(jf.Gaussian(0.0, 1e-8), jf.Gaussian(0.0, 1.0))
+    assert_allclose(kl, (np.log(1e8) - 1) / 2, rtol=1e-6)

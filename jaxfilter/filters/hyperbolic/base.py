@@ -123,9 +123,13 @@ def dynamics_of[Kind](model: Model, kind: type[Kind], user: object, other: str) 
     return dynamics
 
 
+def even_angles(count: int) -> np.ndarray:
+    """Evenly spaced in [-π, π), with zero as number `count // 2`."""
+    return 2 * np.pi * (np.arange(count) - count // 2) / count
+
+
 def turn(count: int, dtype: Any) -> Float[Array, " n"]:
-    """Evenly spaced angles in [-π, π), of which number `count // 2` is zero."""
-    return jnp.asarray(2 * np.pi * (np.arange(count) - count // 2) / count, dtype)
+    return jnp.asarray(even_angles(count), dtype)
 
 
 def _prior_density(model: Model, nodes: Float[Array, "n d"], user: object) -> Float[Array, " n"]:

@@ -12,7 +12,7 @@ from ...distributions import Cubature
 from ...distributions.grid import mesh
 from ...models import Model, Solenoid
 from ...numerics.trees import as_float, as_sizes
-from .base import AbstractTransferFilter, Layer, Resolutions, Sizes, dynamics_of, turn
+from .base import AbstractTransferFilter, Layer, Resolutions, Sizes, dynamics_of, even_angles, turn
 
 
 class ChebyshevFilter(AbstractTransferFilter):
@@ -93,7 +93,7 @@ def _coefficients(count: int) -> np.ndarray:
 
 def _halving(count: int) -> np.ndarray:
     """Fourier interpolation of masses on even angles, to both halves of each angle."""
-    angles = 2 * np.pi * (np.arange(count) - count // 2) / count
+    angles = even_angles(count)
     modes = np.arange(-((count - 1) // 2), (count + 1) // 2)
     waves = np.exp(1j * np.outer(np.r_[angles / 2, angles / 2 + np.pi], modes))
     return np.real(waves @ np.exp(-1j * np.outer(modes, angles))) / (2 * count)

@@ -42,7 +42,16 @@ class FourierFilter(AbstractTransferFilter):
         self.tol = as_float(tol, "tol", scalar=True)
 
     def sizes(self, model: Model) -> tuple[Sizes, Sizes]:
-        size = dynamics_of(model, TorusMap, self, "ChebyshevFilter serves a Solenoid").size
+        torus = dynamics_of(model, TorusMap, self, "ChebyshevFilter serves a Solenoid")
+        # Otherwise a mode could leave at both resolutions, and come back unnoticed.
+        if np.abs(np.abs(np.linalg.eigvals(torus.matrix)) - 1).min() < 1e-3:
+            raise TypeError(
+                "FourierFilter needs a hyperbolic map, with no eigenvalue of size 1. LatticeFilter "
+                "serves any invertible one."
+            )
+        size, least = torus.size, 4 * int(np.abs(torus.matrix).sum(0).max())
+        if size > 1 and self.n < least:
+            raise ValueError(f"For this matrix, FourierFilter needs `n` of {least} or more.")
         return (3 * self.n,) * size, (3 * (3 * self.n // 4),) * size
 
     def lay(self, model: Model, shape: Sizes, dtype: Any) -> Layer:

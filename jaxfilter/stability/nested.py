@@ -1,5 +1,7 @@
 """How the variance of the backward map decays: its dissipation, and the cumulative constant."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -11,29 +13,23 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ..metrics import chi_squared
 from ..models import Model
-from ..numerics.loops import map_in_chunks
+from ..numerics.loops import any_in_batch, map_in_chunks
 from ..numerics.random import Stream, row_keys, split, stream
 from ..numerics.status import Status, first_failure, flag, outcome
 from ..numerics.trees import as_count, as_float, compiled
-from .backward import (
-    as_prior,
-    deviations,
-    map_terms,
-    map_variance,
-    mismatch,
-    read_pair,
-    sample_map,
-    tilted,
-)
-from .chain import Chain, check
-from .paths import Estimate, Paths, Stepper, Steps, as_paths, pair_sums
+from .arguments import as_prior, check
+from .backward import deviations, map_terms, map_variance, mismatch, read_pair, sample_map, tilted
+from .chain import Chain
+from .estimates import Estimate
+from .paths import Paths, Stepper, Steps, as_paths, pair_sums
 from .sampler import Sample, Sampler
 from .steps import run_status, steps_for
 
-_TIMES = 4
+# The quadrature takes about √steps times, or if they are traced serves up to this many.
+_TRACED_STEPS = 96
 # A plain average costs so much less than a nested one that it takes this many times the paths.
 _PLAIN_PATHS = 32
-# Nested paths are not resampled, so they serve only where the plain ones seldom have to be.
+# Outer paths are not resampled, so they serve only where the plain ones seldom have to be.
 _MOST_RESAMPLINGS = 1.0
 
 
@@ -89,9 +85,9 @@ def dissipation(
 ) -> Dissipation:
     """Where the variance goes, along the BSDE (Y, V) that runs back from γ to the backward map.
 
-    At four Gauss-Legendre times on each of `paths` paths, Y and V come from two independent runs
-    of `inner` paths, whose product stands for each square. The other arguments are those of
-    `backward_map`.
+    At five or more Gauss-Legendre times on each of `paths` paths, Y and V come from two
+    independent runs of `inner` paths, whose product stands for each square. The other arguments are
+    those of `backward_map`.
     """
     true_prior, horizon = as_prior(true_prior, model), as_float(horizon, "horizon", scalar=True)
     chain, truth = read_pair(model, true_prior, "dissipation")
@@ -117,7 +113,7 @@ def _dissipation(
             start = Paths.start(laws, deviations(laws[0]), inner)
             # Not normalised by so few weights, which would be biased.
             paths = Stepper(chain, left, steps).follow(start, key)
-            y = jnp.mean(paths.weights[1:2] * map_terms(paths), axis=1)
+            y = jnp.mean(paths.weights[1:2] * map_terms(paths, laws[1] - laws[0]), axis=1)
             return y, y
 
         return jax.jacfwd(excess, has_aux=True)(jnp.zeros_like(chain.levels[0]))[::-1]
@@ -137,11 +133,17 @@ def _dissipation(
         values = map_in_chunks(along, jnp.arange(outer, dtype=jnp.int32), size)
         return pair_sums(paths.weights[1:2] * values.T)
 
-    nodes, weights = (jnp.asarray(x, truth.dtype) for x in np.polynomial.legendre.leggauss(_TIMES))
-    parts = lax.map(integrands, (horizon * (nodes + 1) / 2, split(key, _TIMES)))
-    parts = horizon / 2 * jnp.sum(weights[:, None, None] * parts, axis=0)
+    count = math.isqrt(max(steps if isinstance(steps, int) else _TRACED_STEPS, 32))
+    nodes, weights = (jnp.asarray(x, truth.dtype) for x in np.polynomial.legendre.leggauss(count))
+
+    def integrals() -> Array:
+        parts = lax.map(integrands, (horizon * (nodes + 1) / 2, split(key, count)))
+        return horizon / 2 * jnp.sum(weights[:, None, None] * parts, axis=0)
 
     sample = sample_map(_plain(chain, horizon, plain_key, outer, steps), truth)
+    coarse = flag(not isinstance(steps, int) and steps > _TRACED_STEPS, Status.TOO_FEW_STEPS)
+    refused = first_failure(run_status(chain, horizon, steps, ()), coarse, _nesting_status(sample))
+    parts = _unless(refused, integrals, jnp.zeros((2, outer // 2), truth.dtype))
     sums, chi2s = sample.sums
     excess = sample.mean(sums).value[:, None]
     linearised = chain.prior[:, None] * excess * (2 * sums - excess * sample.masses[None])
@@ -150,12 +152,16 @@ def _dissipation(
         sample.mean(chi2s[0] - linearised.sum(0)),
         *(Estimate.of(part, pairs) for part in (parts.sum(0), *parts)),
     )
-    status = first_failure(run_status(chain, horizon, steps, figures), _nesting_status(sample))
+    status = first_failure(refused, run_status(chain, horizon, steps, figures))
     return outcome(Dissipation, figures, status)
 
 
 def _plain(chain: Chain, horizon: Array, key: PRNGKeyArray, outer: int, steps: Steps) -> Sampler:
     return Sampler(Stepper(chain, horizon, steps), chain.prior, key, _PLAIN_PATHS * outer)
+
+
+def _unless(refused: Array, work: Callable[[], Array], otherwise: Array) -> Array:
+    return lax.cond(any_in_batch(refused == 0), work, lambda: otherwise)
 
 
 def _nesting_status(sample: Sample) -> Int[Array, ""]:
@@ -222,17 +228,25 @@ def _variance_decay(
         logs = map_in_chunks(along, jnp.arange(outer, dtype=jnp.int32), size)
         return stepper.follow(paths, outer_key), logs
 
-    paths, logs = lax.scan(period, Paths.start(priors, priors[:0], outer), split(key, periods))
-    weights, logs, horizon = paths.weights[1], logs.sum(0), periods * tau
+    def nested() -> Array:
+        start = Paths.start(priors, priors[1:] - priors[:1], outer)
+        paths, logs = lax.scan(period, start, split(key, periods))
+        return jnp.stack(
+            [paths.weights[1], logs.sum(0), mismatch(paths, jnp.ones(1, tau.dtype))[1]]
+        )
+
+    horizon = periods * tau
     plain = _plain(chain, horizon, plain_key, outer, steps)
     sample = sample_map(plain, truth)
+    refused = first_failure(run_status(chain, horizon, steps, ()), _nesting_status(sample))
+    weights, logs, chi2s = _unless(refused, nested, jnp.zeros((3, outer), tau.dtype))
     figures = (
         Estimate.of(pair_sums(-weights * logs / tau), pair_sums(weights)),
         map_variance(chain.prior, sample),
-        Estimate.of(pair_sums(weights * jnp.exp(logs) * mismatch(paths)[1]), pair_sums(weights)),
+        Estimate.of(pair_sums(weights * jnp.exp(logs) * chi2s), pair_sums(weights)),
         sample.mean(sample.sums[1][1]),
     )
-    status = first_failure(run_status(chain, horizon, steps, figures), _nesting_status(sample))
+    status = first_failure(refused, run_status(chain, horizon, steps, figures))
     bound = jnp.exp(log_share(plain)) * bound_factor(truth, chain.prior)
     return outcome(VarianceDecay, (*figures, bound), status)
 
