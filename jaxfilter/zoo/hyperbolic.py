@@ -1,5 +1,6 @@
 """Hyperbolic signals without noise, in noisy observations."""
 
+import functools
 import math
 from typing import Any
 
@@ -16,6 +17,8 @@ from ..numerics.trees import as_float
 
 # Each proposal is accepted with probability 0.63 or more.
 _PROPOSALS = 40
+# sin x / x in powers of x², highest first, to rounding where |x| ≤ π / 2.
+_SINE_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in range(10, -1, -1)]
 
 
 def cat_map(concentration: Any = 2.0, tilt: Any = 0.0) -> Model:
@@ -55,11 +58,12 @@ def _observed_torus(matrix: Any, peaks: tuple[float, ...], concentration: Any, t
 
 
 def _log_von_mises(x: Array, mean: Array, concentration: Array) -> Array:
-    # Written out, the cosines of a grid's nodes serve every observation.
-    cosine = jnp.cos(x) * jnp.cos(mean) + jnp.sin(x) * jnp.sin(mean)
-    return (
-        concentration * cosine - jnp.abs(concentration) - jnp.log(2 * math.pi * i0e(concentration))
-    )
+    # On CPU the library's cosine is not vectorised, and took half of a Fourier filter's time.
+    half = (x - mean) / 2
+    half -= math.pi * jnp.round(half / math.pi)
+    sine = half * functools.reduce(lambda rest, term: rest * half**2 + term, _SINE_SERIES)
+    top = concentration - jnp.abs(concentration) - jnp.log(2 * math.pi * i0e(concentration))
+    return top - 2 * concentration * sine**2
 
 
 def _draw_von_mises(key: PRNGKeyArray, mean: Float[Array, " d"], concentration: Array) -> Array:
