@@ -86,6 +86,8 @@ def test_standard_errors_are_honest(key):
     assert_allclose(found.standard_error.mean(), found.value.std(), rtol=0.25)
     assert_allclose(found.standard_error.mean(), 0.008, rtol=0.3)
     assert_allclose(poincare_constant(T3, 0.25, key=key).standard_error, 0.009, rtol=0.3)
+    # Without resampling it is 0.012.
+    assert poincare_constant(T3, 8.0, key=key).standard_error < 0.012
 
 
 @pytest.mark.heavy
