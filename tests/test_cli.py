@@ -230,7 +230,7 @@ def test_another_experiments_results_are_kept():
 @pytest.mark.parametrize(
     ("setting", "words"),
     [
-        ("method.name=Kalmann", "Kalman, KalmanBucy, Liouville"),
+        ("method.name=Kalmann", "Kalman, KalmanBucy, LatticeFilter"),
         ("model.level=1", "It takes: level_variance"),
         ("model.name=absent:model", "Cannot load"),
         ("model.noise_variance=-1", "INVALID_COVARIANCE"),

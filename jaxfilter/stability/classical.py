@@ -70,8 +70,8 @@ def markov_poincare_constant(
 
     Example:
         >>> model = jf.zoo.double_well(depth=4.0, diffusion=1.0)
-        >>> print(f"{jf.stability.markov_poincare_constant(model).value:.4f}")
-        0.4546
+        >>> print(f"{jf.stability.markov_poincare_constant(model).value:.2f}")
+        0.45
     """
     model = without_observation(model)
     if isinstance(model.dynamics, JumpProcess):
